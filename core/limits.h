@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+/// Input past these limits is refused before any work in proportion to it is done.
+namespace shardmesh::limits {
+
+inline constexpr std::int64_t kDevices = std::int64_t{1} << 20;
+inline constexpr std::int64_t kMeshAxes = 32;
+inline constexpr std::int64_t kTensorRank = 32;
+/// The product, over a layout's dimensions, of their numbers of segments.
+inline constexpr std::int64_t kSegments = std::int64_t{1} << 16;
+/// Bytes in the name of a mesh, an axis or a device.
+inline constexpr std::int64_t kNameBytes = 256;
+/// Bytes in the text or proto form of a mesh or layout.
+inline constexpr std::int64_t kTextBytes = std::int64_t{1} << 28;
+/// Bytes in a tensor; the slack keeps sums over devices within 64 bits.
+inline constexpr std::int64_t kTensorBytes = std::int64_t{1} << 60;
+
+}  // namespace shardmesh::limits

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardmesh/core/shape.h"
+
+namespace shardmesh {
+
+/// How a size that does not divide is cut. The examples are 10 on a 2x2 mesh.
+enum class SplitRule : std::uint8_t {
+  kNested,    ///< PyTorch's: each axis cuts the previous piece into ceil-sized chunks. 3,2,3,2.
+  kFlat,      ///< XLA's: one ceil-sized chunk for all pieces. 3,3,3,1.
+  kBalanced,  ///< The first pieces take one more than the rest. 3,3,2,2.
+};
+
+std::string_view name(SplitRule rule);
+SplitRule parse_split_rule(std::string_view text);
+
+/// TensorFlow's placeholders for a dimension whose sharding is yet to be chosen.
+enum class Wildcard : std::uint8_t {
+  kNone,
+  kAny,    ///< Describes only; no tensor can have it.
+  kMatch,  ///< In the target of a relayout: keep the dimension as it is.
+};
+
+/// How one tensor dimension is cut over mesh axes. With no axes, it is not cut.
+/// Plain data: Layout's constructor checks it.
+struct Split {
+  std::vector<std::string> axes;  ///< Major to minor.
+  SplitRule rule = SplitRule::kNested;
+  Dims sizes;              ///< The size of each piece, in place of the other fields.
+  std::int64_t block = 1;  ///< The rule counts whole blocks; only a segment's last may be short.
+  Dims segments;           ///< Fused parts, each cut on its own.
+  bool repeat = false;     ///< A segment with fewer blocks than pieces repeats them on neighbours.
+  Wildcard wildcard = Wildcard::kNone;
+
+  /// Throws InvalidArgument if the fields contradict each other, whatever the mesh.
+  void check() const;
+  /// Whether only `axes` is set.
+  bool has_default_options() const;
+  /// The short form: "_", "x*y" or "x(block=128,segments=4096+512+512)".
+  std::string to_string() const;
+
+  bool operator==(const Split&) const = default;
+};
+
+/// Reads one of TensorFlow's specs: an axis name, "unsharded", "any" or "match".
+Split split_from_spec(std::string_view spec);
+
+}  // namespace shardmesh

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "shardmesh/mesh/mesh.h"
+
+namespace shardmesh {
+
+/// Some of a mesh's axes, numbered together in row-major order.
+class AxisSet {
+ public:
+  struct Axis {
+    std::int64_t size;
+    std::int64_t stride;  ///< In positions.
+  };
+
+  /// Adds an axis as the most minor one.
+  void add(const Mesh& mesh, int axis);
+
+  const std::vector<Axis>& axes() const { return axes_; }
+  std::int64_t size() const { return size_; }
+  /// The number of a position's coordinates on these axes.
+  std::int64_t index_of(std::int64_t position) const;
+  /// What the coordinates numbered `index` add to a position.
+  std::int64_t offset_of(std::int64_t index) const;
+
+ private:
+  std::vector<Axis> axes_;
+  std::int64_t size_ = 1;
+};
+
+}  // namespace shardmesh
