@@ -1,0 +1,101 @@
+#include "shardmesh/plan/box_op.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace shardmesh {
+namespace {
+
+/// `part` counts the elements of the dimensions from `dim` on; earlier ones have extent 1.
+void append_from(BoxOp op, std::size_t dim, Range part, std::vector<BoxOp>& out) {
+  const std::int64_t row = num_elements(op.extent) / op.extent[dim];
+  const auto within_row = [&](std::int64_t index) {
+    const Range inside = intersect(part, {index * row, (index + 1) * row});
+    BoxOp edge = op;
+    edge.narrow(dim, {index, index + 1});
+    append_from(std::move(edge), dim + 1, {inside.start - index * row, inside.stop - index * row},
+                out);
+  };
+  const Range whole_rows{ceil_div(part.start, row), part.stop / row};
+  if (part.start % row != 0) within_row(part.start / row);
+  if (part.stop % row != 0 && whole_rows.stop >= whole_rows.start) within_row(whole_rows.stop);
+  if (!whole_rows.empty()) {
+    op.narrow(dim, whole_rows);
+    op.merge_dims();
+    out.push_back(std::move(op));
+  }
+}
+
+}  // namespace
+
+void BoxOp::merge_dims() {
+  std::size_t kept = 0;
+  for (std::size_t d = 0; d < extent.size(); ++d) {
+    if (extent[d] == 1) continue;
+    bool merges = kept > 0;
+    for_each_operand([&](const Operand& operand) {
+      merges = merges && operand.strides[kept - 1] == operand.strides[d] * extent[d];
+    });
+    const std::size_t target = merges ? kept - 1 : kept++;
+    extent[target] = merges ? extent[target] * extent[d] : extent[d];
+    for_each_operand([&](Operand& operand) { operand.strides[target] = operand.strides[d]; });
+  }
+  extent.resize(kept);
+  for_each_operand([&](Operand& operand) { operand.strides.resize(kept); });
+  if (kept == 0) {
+    extent = {1};
+    for (Operand& operand : sources) operand.strides = {size_of(from)};
+    for (Operand& operand : destinations) operand.strides = {size_of(to)};
+  }
+}
+
+void BoxOp::sort_dims() {
+  const Dims& strides = destinations[0].strides;
+  const auto outer = [](std::int64_t a, std::int64_t b) { return std::abs(a) > std::abs(b); };
+  if (!std::is_sorted(strides.begin(), strides.end(), outer)) {
+    std::vector<std::size_t> order(extent.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(),
+                     [&](std::size_t a, std::size_t b) { return outer(strides[a], strides[b]); });
+    const auto permute = [&](Dims& dims) {
+      const Dims before = dims;
+      for (std::size_t d = 0; d < order.size(); ++d) dims[d] = before[order[d]];
+    };
+    permute(extent);
+    for_each_operand([&](Operand& operand) { permute(operand.strides); });
+  }
+  merge_dims();
+}
+
+void BoxOp::narrow(std::size_t dim, Range range) {
+  extent[dim] = range.size();
+  for_each_operand(
+      [&](Operand& operand) { operand.address.offset += range.start * operand.strides[dim]; });
+}
+
+void append_part(BoxOp op, Range part, std::vector<BoxOp>& out) {
+  if (part.empty()) return;
+  op.merge_dims();
+  append_from(std::move(op), 0, part, out);
+}
+
+std::optional<Address> contiguous_part(const Dims& extent, const Operand& operand, DType dtype,
+                                       Range part) {
+  // The innermost dimensions that are dense make a run, and the part must lie within one.
+  std::int64_t run = 1;
+  std::size_t d = extent.size();
+  for (; d > 0 && (extent[d - 1] == 1 || operand.strides[d - 1] == run * size_of(dtype)); --d) {
+    run *= extent[d - 1];
+  }
+  std::int64_t index = part.start / run;
+  if ((part.stop - 1) / run != index) return std::nullopt;
+  Address address = operand.address;
+  address.offset += part.start % run * size_of(dtype);
+  while (d-- > 0) {
+    address.offset += index % extent[d] * operand.strides[d];
+    index /= extent[d];
+  }
+  return address;
+}
+
+}  // namespace shardmesh

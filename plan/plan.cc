@@ -1,0 +1,109 @@
+#include "shardmesh/plan/plan.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/hash.h"
+#include "shardmesh/plan/tiling.h"
+
+namespace shardmesh {
+namespace {
+
+std::vector<Rank> all_ranks(const std::vector<Move>& moves) {
+  std::vector<Rank> ranks;
+  std::unordered_set<std::uint64_t> seen;
+  for (const Move& move : moves) {
+    for (const Placement* placement : {&move.from.placement, &move.to.placement}) {
+      if (!seen.insert(placement->hash()).second) continue;
+      ranks.insert(ranks.end(), placement->ranks().begin(), placement->ranks().end());
+    }
+  }
+  if (!std::is_sorted(ranks.begin(), ranks.end())) std::sort(ranks.begin(), ranks.end());
+  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+  return ranks;
+}
+
+/// A native collective is one round, and a rank with strided components stages both whole.
+bool native_fits(const Move& move, const PlanOptions& options) {
+  const double elements =
+      Tiling::of_source(move).shard_bound() + Tiling::of_destination(move).shard_bound();
+  const double bytes = elements * static_cast<double>(size_of(move.to.dtype)) + kStagingAlignment;
+  const bool mpi = move.to.placement[0].rank.kind == DeviceKind::kCpu;  // It counts in 32 bits.
+  return (!mpi || bytes <= INT32_MAX) &&
+         (!options.max_scratch || bytes <= static_cast<double>(*options.max_scratch));
+}
+
+}  // namespace
+
+Plan::Plan(const std::vector<Move>& moves, const PlanOptions& options, std::string_view operation)
+    : options_(options) {
+  std::int64_t cap = options.max_scratch.value_or(kDefaultMaxScratch);
+  if (cap < 0) fail("{}: max_scratch is {}; give a number of bytes, 0 or more", operation, cap);
+  std::vector<StagingBound> bounds = share_moves(moves, operation);
+  ranks_ = all_ranks(moves_);
+
+  if (moves.size() == 1 && options.native_collectives && bounds[0].bytes > 0) {
+    native_ = find_native_collective(moves[0], options.fast_reductions);
+    if (native_ && !native_fits(moves[0], options)) native_.reset();
+    if (native_) bounds[0] = {};
+  }
+  const auto gpus = std::count_if(ranks_.begin(), ranks_.end(),
+                                  [](const Rank& r) { return r.kind == DeviceKind::kGpu; });
+  const bool all_gpus = gpus == std::ssize(ranks_);
+  // Between one process's CPU and another's GPU, a message is staged in both kinds of memory.
+  if (gpus > 0 && !all_gpus && ranks_.front().process != ranks_.back().process) cap /= 2;
+  try {
+    rounds_ = Rounds(bounds, cap, all_gpus);
+  } catch (const InvalidArgument& error) {
+    fail("{}: {}", operation, error.what());
+  }
+  fingerprint_ = Hasher()
+                     .add(fingerprint_)
+                     .add(options.max_scratch.value_or(-1))
+                     .add(options.native_collectives)
+                     .add(options.fast_reductions)
+                     .value();
+}
+
+std::vector<StagingBound> Plan::share_moves(const std::vector<Move>& moves,
+                                            std::string_view operation) {
+  std::unordered_multimap<std::uint64_t, std::size_t> by_hash;
+  std::vector<StagingBound> distinct;
+  std::vector<StagingBound> bounds;
+  Hasher batch;
+  for (const Move& move : moves) {
+    const std::uint64_t hash = move.hash();
+    batch.add(hash);
+    const auto candidates = by_hash.equal_range(hash);
+    auto found = std::find_if(candidates.first, candidates.second,
+                              [&](const auto& entry) { return moves_[entry.second] == move; });
+    if (found == candidates.second) {
+      move.check(operation);
+      found = by_hash.emplace(hash, moves_.size());
+      moves_.push_back(move);
+      distinct.push_back(staging_bound(move));
+    }
+    move_index_.push_back(found->second);
+    bounds.push_back(distinct[found->second]);
+  }
+  fingerprint_ = batch.value();
+  return bounds;
+}
+
+Plan plan(const Dims& shape, DType dtype, const Layout& from, const Layout& to,
+          const PlanOptions& options, const std::vector<std::int32_t>& hosts,
+          const Topology& topology) {
+  from.check_shape("plan", shape);
+  const Placement source = Placement::bind(from.mesh(), topology);
+  std::pair placements(source,
+                       to.mesh() == from.mesh() ? source : Placement::bind(to.mesh(), topology));
+  if (!hosts.empty()) placements = spread_over_hosts(placements.first, placements.second, hosts);
+  return Plan({{shape,
+                {dtype, from, placements.first},
+                {dtype, to.resolve_matches(from), placements.second}}},
+              options);
+}
+
+}  // namespace shardmesh

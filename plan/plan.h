@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardmesh/plan/move.h"
+#include "shardmesh/plan/native.h"
+#include "shardmesh/plan/rounds.h"
+#include "shardmesh/plan/traffic.h"
+
+namespace shardmesh {
+
+inline constexpr std::int64_t kDefaultMaxScratch = std::int64_t{256} << 20;
+
+/// Every process that takes part in an operation must pass the same.
+struct PlanOptions {
+  /// A hard cap on each rank's staging memory, in bytes. Unset, it is kDefaultMaxScratch, which
+  /// only a native collective on strided components may pass.
+  std::optional<std::int64_t> max_scratch;
+  /// Whether NCCL's or MPI's own collective runs where the plan is exactly one.
+  bool native_collectives = true;
+  /// Lets native reductions round in 16-bit floats and leave replicas unequal in the last bits.
+  bool fast_reductions = false;
+
+  bool operator==(const PlanOptions&) const = default;
+};
+
+/// How a batch of tensors moves: the part that all ranks share. A rank's own part is a Schedule.
+/// Needs no device. Immutable, and safe to share between threads.
+class Plan {
+ public:
+  /// Throws InvalidArgument, naming `operation`, for a Move that cannot be made.
+  explicit Plan(const std::vector<Move>& moves, const PlanOptions& options = {},
+                std::string_view operation = "plan");
+
+  std::size_t num_tensors() const { return move_index_.size(); }
+  const Move& move(std::size_t tensor) const { return moves_[move_index_.at(tensor)]; }
+  /// Equal moves share their planning: this numbers the distinct ones.
+  std::size_t move_index(std::size_t tensor) const { return move_index_[tensor]; }
+  const PlanOptions& options() const { return options_; }
+  const Rounds& rounds() const { return rounds_; }
+  const std::optional<NativeCollective>& native() const { return native_; }
+  /// All ranks that hold or need something, sorted.
+  const std::vector<Rank>& ranks() const { return ranks_; }
+  /// Equal in two processes exactly when their plans are, but for a chance of 2^-64.
+  std::uint64_t fingerprint() const { return fingerprint_; }
+  /// One line.
+  std::string summary() const;
+
+  // These cover every rank, so they take time in proportion to all devices' transfers.
+
+  Traffic traffic(std::size_t tensor = 0) const { return count_traffic(move(tensor)); }
+  /// The most staging memory that any rank uses, with dense components.
+  std::int64_t scratch_bytes() const;
+  /// The stages in words, summed over ranks and rounds.
+  std::vector<std::string> steps() const;
+  std::string to_string() const;
+
+ private:
+  std::vector<StagingBound> share_moves(const std::vector<Move>& moves, std::string_view operation);
+
+  PlanOptions options_;
+  std::vector<Move> moves_;
+  std::vector<std::size_t> move_index_;
+  std::vector<Rank> ranks_;
+  std::uint64_t fingerprint_ = 0;
+  std::optional<NativeCollective> native_;
+  Rounds rounds_;
+};
+
+/// Plans one tensor. With `hosts`, as spread_over_hosts takes them, each device is a process.
+Plan plan(const Dims& shape, DType dtype, const Layout& from, const Layout& to,
+          const PlanOptions& options = {}, const std::vector<std::int32_t>& hosts = {},
+          const Topology& topology = {});
+
+}  // namespace shardmesh

@@ -1,0 +1,113 @@
+// The members of Plan that describe it.
+
+#include <algorithm>
+#include <array>
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/text.h"
+#include "shardmesh/plan/plan.h"
+#include "shardmesh/plan/schedule.h"
+
+namespace shardmesh {
+namespace {
+
+std::string count_of(std::int64_t count, std::string_view one, std::string_view many) {
+  return fmt::format("{} {}", count, count == 1 ? one : many);
+}
+
+/// One stage's work, summed over ranks and rounds.
+struct StageTotals {
+  std::int64_t copies = 0;
+  std::int64_t reductions = 0;
+  std::int64_t fills = 0;
+  std::int64_t messages = 0;
+  std::int64_t bytes = 0;
+
+  void add(const Stage& stage) {
+    for (const BoxOp& op : stage.ops) {
+      ++(op.sources.empty() ? fills : op.sources.size() == 1 ? copies : reductions);
+    }
+    for (const Message& send : stage.sends) {
+      ++messages;
+      bytes += send.bytes;
+    }
+  }
+
+  void describe(std::vector<std::string>& steps) const {
+    std::vector<std::string> work;
+    if (copies > 0) work.push_back("copy " + count_of(copies, "box", "boxes"));
+    if (reductions > 0) work.push_back("reduce " + count_of(reductions, "box", "boxes"));
+    if (fills > 0) work.push_back("fill " + count_of(fills, "box", "boxes"));
+    if (!work.empty()) steps.push_back(fmt::format("{}", fmt::join(work, ", ")));
+    if (messages > 0) {
+      steps.push_back(fmt::format("exchange {} in {}", format_bytes(bytes),
+                                  count_of(messages, "message", "messages")));
+    }
+  }
+};
+
+struct Survey {
+  std::int64_t scratch_bytes = 0;
+  std::vector<std::string> steps;
+};
+
+Survey survey(const Plan& plan) {
+  Survey result;
+  std::vector<StageTotals> totals;
+  for (const Rank& rank : plan.ranks()) {
+    const Schedule schedule = make_schedule(plan, rank);
+    result.scratch_bytes = std::max(result.scratch_bytes, schedule.scratch_bytes());
+    for (const Round& round : schedule.rounds) {
+      totals.resize(std::max(totals.size(), round.size()));
+      for (std::size_t s = 0; s < round.size(); ++s) totals[s].add(round[s]);
+    }
+  }
+  if (const auto& native = plan.native()) {
+    result.steps.push_back(
+        fmt::format("native {} in groups of {}", name(native->kind), native->axes.size()));
+  }
+  for (const StageTotals& stage : totals) stage.describe(result.steps);
+  return result;
+}
+
+}  // namespace
+
+std::string Plan::summary() const {
+  std::string out = num_tensors() == 0 ? "no tensors" : move(0).summary();
+  if (num_tensors() > 1) out += fmt::format(" and {} more", num_tensors() - 1);
+  if (options_.max_scratch) out += fmt::format(", max_scratch={}", *options_.max_scratch);
+  if (!options_.native_collectives) out += ", no native collectives";
+  if (options_.fast_reductions) out += ", fast reductions";
+  return out;
+}
+
+std::int64_t Plan::scratch_bytes() const { return survey(*this).scratch_bytes; }
+
+std::vector<std::string> Plan::steps() const { return survey(*this).steps; }
+
+std::string Plan::to_string() const {
+  std::vector<std::array<std::int64_t, 2>> by_move;
+  std::int64_t inside = 0;
+  std::int64_t between = 0;
+  for (const Move& distinct : moves_) {
+    const Traffic counted = count_traffic(distinct);
+    by_move.push_back({counted.bytes_inside_hosts, counted.bytes_between_hosts});
+  }
+  for (const std::size_t index : move_index_) {
+    inside += by_move[index][0];
+    between += by_move[index][1];
+  }
+  const Survey found = survey(*this);
+  std::string out = fmt::format("Plan: {}\n", summary());
+  for (std::size_t i = 0; i < found.steps.size(); ++i) {
+    out += fmt::format("  {}. {}\n", i + 1, found.steps[i]);
+  }
+  out += fmt::format("  between devices: {} ({} inside hosts, {} between hosts)\n",
+                     format_bytes(inside + between), format_bytes(inside), format_bytes(between));
+  return out + fmt::format("  {}, {}, at most {} of scratch on a rank",
+                           count_of(std::ssize(ranks_), "rank", "ranks"),
+                           count_of(rounds_.size(), "round", "rounds"),
+                           format_bytes(found.scratch_bytes));
+}
+
+}  // namespace shardmesh

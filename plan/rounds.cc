@@ -1,0 +1,146 @@
+#include "shardmesh/plan/rounds.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/plan/tiling.h"
+
+namespace shardmesh {
+namespace {
+
+double real(std::int64_t value) { return static_cast<double>(value); }
+
+/// What one piece can take beyond its exact share: a rounded cut, and padding before it and before
+/// its message.
+double slack(const StagingBound& bound, bool roomy) {
+  const double each = roomy ? real(kCutGrain + 1) * bound.element_size + real(kStagingAlignment)
+                            : 3 * bound.element_size;
+  return bound.pieces * each;
+}
+
+bool stays_in_place(const Move& move) {
+  const Placement& from = move.from.placement;
+  const Placement& to = move.to.placement;
+  if (num_elements(move.shape) == 0) return true;
+  if (from.ranks().size() == 1 && from.ranks() == to.ranks()) return true;
+  return from == to && move.from.layout == move.to.layout;
+}
+
+}  // namespace
+
+StagingBound staging_bound(const Move& move) {
+  if (stays_in_place(move)) return {};
+  const Tiling from = Tiling::of_source(move);
+  const Tiling to = Tiling::of_destination(move);
+  const Placement& senders = move.from.placement;
+  const Placement& receivers = move.to.placement;
+
+  // What one rank holds and needs, in elements and in cells.
+  const double own_sources = real(senders.most_positions_per_rank());
+  const double own_destinations = real(receivers.most_positions_per_rank());
+  const double held = own_sources * from.shard_bound();
+  const double needed = own_destinations * to.shard_bound();
+  double cells_held = own_sources;
+  double cells_needed = own_destinations;
+  for (std::size_t d = 0; d < from.dims.size(); ++d) {
+    const Partition& a = from.dims[d];
+    const Partition& b = to.dims[d];
+    const auto spans = [](const Partition& own, const Partition& other) {
+      return std::min(real(own.size_bound()),
+                      real(own.num_segments() - 1 + other.num_segments() * other.num_pieces()));
+    };
+    cells_held *= spans(a, b);
+    cells_needed *= spans(b, a);
+  }
+
+  // One cell's needers are in at most `ranks` ranks. A holder serves those of its own host and one
+  // for each other host, which relays to the rest.
+  const double ranks = std::min(to.holders_bound(), real(std::ssize(receivers.ranks())));
+  const double neighbours = real(receivers.most_ranks_per_host());
+  const double customers = std::min(ranks, neighbours + real(receivers.num_hosts()));
+  const bool one_host = senders.num_hosts() == 1 && receivers.num_hosts() == 1 &&
+                        senders[0].host == receivers[0].host;
+  const double relays = one_host ? 0 : std::min(ranks, neighbours) - 1;
+
+  StagingBound bound;
+  // Large pieces are staged once for all peers, and small ones once for each.
+  const auto stage = [&](double elements, DType dtype, double pieces, double peers) {
+    if (peers == 0) return;
+    const double bytes = elements * real(size_of(dtype));
+    bound.bytes += bytes + (peers - 1) * std::min(bytes, pieces * real(kOwnMessageBytes));
+    bound.pieces += pieces * peers;
+    bound.element_size = std::max(bound.element_size, real(size_of(dtype)));
+  };
+  if (from.pending.size() == 1) {
+    stage(held, move.wire_dtype(), cells_held, customers);
+    stage(needed, move.wire_dtype(), cells_needed, 1 + relays);
+    return bound;
+  }
+  const double operands = real(from.pending.size());
+  // A slice is at most one element, or one part in kCutGrain, above its exact size.
+  const double owned = std::min(
+      needed, needed / real(to.replicas.size()) * (1 + 1 / real(kCutGrain)) + cells_needed);
+  stage(held, move.from.dtype, cells_held * ranks, 1);
+  stage(owned * operands, move.from.dtype, cells_needed * operands, 1);
+  if (ranks > 1) {
+    stage(owned, move.to.dtype, cells_needed, customers);
+    stage(needed, move.to.dtype, cells_needed * ranks, 1 + relays);
+  }
+  return bound;
+}
+
+Rounds::Rounds(std::span<const StagingBound> tensors, std::int64_t cap, bool may_overlap) {
+  constexpr std::int64_t kSmallestLane = std::int64_t{1} << 20;
+  divide(tensors, real(cap));
+  const std::int64_t lane = cap / 2 / kStagingAlignment * kStagingAlignment;
+  const auto fits_lane = [&](const StagingBound& t) { return slack(t, true) <= real(lane) / 4; };
+  if (size_ > 1 && may_overlap && lane >= kSmallestLane &&
+      std::all_of(tensors.begin(), tensors.end(), fits_lane)) {
+    lanes_ = 2;
+    divide(tensors, real(lane));
+  }
+}
+
+void Rounds::divide(std::span<const StagingBound> tensors, double cap) {
+  runs_.clear();
+  size_ = 0;
+  double used = 0;
+  for (std::size_t t = 0; t < tensors.size(); ++t) {
+    const StagingBound& bound = tensors[t];
+    const bool roomy = slack(bound, true) <= cap / 4;
+    const double extra = slack(bound, roomy);
+    const double need = bound.bytes + extra;
+    if (!runs_.empty() && runs_.back().parts == 1 && used + need <= cap &&
+        (runs_.back().roomy == roomy || need == 0)) {
+      ++runs_.back().num_tensors;
+      used += need;
+      continue;
+    }
+    const double least = extra + std::min(bound.bytes, bound.pieces * bound.element_size);
+    if (cap < least) {
+      fail(
+          "max_scratch is {:.0f} bytes, too few to stage an element for each peer; give at least "
+          "{:.0f}",
+          cap, std::ceil(least));
+    }
+    const auto parts =
+        need <= cap ? 1 : static_cast<std::int64_t>(std::ceil(bound.bytes / (cap - extra)));
+    runs_.push_back({size_, t, 1, parts, roomy});
+    size_ += parts;
+    used = need;
+  }
+}
+
+std::vector<Share> Rounds::operator[](std::int64_t round) const {
+  const Run& run = *(std::partition_point(runs_.begin(), runs_.end(),
+                                          [&](const Run& r) { return r.first_round <= round; }) -
+                     1);
+  std::vector<Share> shares;
+  for (std::size_t t = 0; t < run.num_tensors; ++t) {
+    shares.push_back({run.first_tensor + t, round - run.first_round, run.parts, run.roomy});
+  }
+  return shares;
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "shardmesh/plan/move.h"
+
+namespace shardmesh {
+
+/// Where a task reads or writes: a local component, or a message.
+struct Port {
+  static constexpr std::int32_t kMessage = -1;
+
+  std::int32_t position;  ///< In the source mesh when read, the destination mesh when written.
+  Rank peer;              ///< Only for a message.
+
+  bool is_message() const { return position == kMessage; }
+};
+
+/// Reads part of a box and writes it to every sink. Several sources are reduced in order; with
+/// none, the sinks get the identity of the destination's pending reduction.
+struct Task {
+  Range part;  ///< Elements of the box, in row-major order.
+  std::size_t box;
+  std::size_t first_port;
+  std::int32_t num_sources;
+  std::int32_t num_sinks;
+  /// It reads the messages of exchange `stage - 1` and writes those of exchange `stage`.
+  std::int32_t stage;
+};
+
+/// A round has at most this many stages: send operands, reduce, enter a host, fan out inside it.
+inline constexpr int kMaxStages = 4;
+
+/// One rank's share of one Move, whatever the components' strides and addresses. Two ranks list
+/// the messages between them in the same order.
+class Routes {
+ public:
+  Routes(const Move& move, const Rank& rank);
+
+  const std::vector<Task>& tasks() const { return tasks_; }
+  /// In global indices.
+  std::span<const Range> box(const Task& task) const {
+    return std::span(boxes_).subspan(task.box, rank_);
+  }
+  std::span<const Port> sources(const Task& task) const {
+    return std::span(ports_).subspan(task.first_port, task.num_sources);
+  }
+  std::span<const Port> sinks(const Task& task) const {
+    return std::span(ports_).subspan(task.first_port + task.num_sources, task.num_sinks);
+  }
+  /// The dtype of the messages of an exchange.
+  DType message_dtype(int exchange) const { return exchange == 0 ? first_dtype_ : later_dtype_; }
+
+ private:
+  class Builder;
+
+  std::size_t rank_;
+  DType first_dtype_;
+  DType later_dtype_;
+  std::vector<Task> tasks_;
+  std::vector<Range> boxes_;
+  std::vector<Port> ports_;
+};
+
+}  // namespace shardmesh

@@ -1,0 +1,75 @@
+#include "shardmesh/plan/tiling.h"
+
+#include <algorithm>
+
+namespace shardmesh {
+namespace {
+
+bool contains(const std::vector<std::string>& names, const std::string& name) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+/// In the source mesh's order, which both sides use to number them.
+std::vector<std::string> carried_axes(const Move& move) {
+  const Layout& from = move.from.layout;
+  const Layout& to = move.to.layout;
+  std::vector<std::string> carried;
+  if (from.partial().reduction != to.partial().reduction) return carried;
+  for (const std::string& axis : from.partial().axes) {
+    if (contains(to.partial().axes, axis) &&
+        from.mesh().dim_size(axis) == to.mesh().dim_size(axis)) {
+      carried.push_back(axis);
+    }
+  }
+  return carried;
+}
+
+Tiling tile(const Move& move, const Layout& layout, bool pending_replicates) {
+  const Mesh& mesh = layout.mesh();
+  Tiling tiling;
+  std::vector<std::string> used = carried_axes(move);
+  for (const std::string& axis : used) tiling.carried.add(mesh, mesh.axis_index(axis));
+  for (std::int64_t d = 0; d < std::ssize(move.shape); ++d) {
+    const Split& split = layout.split(d);
+    tiling.dims.emplace_back(mesh, split, move.shape[d]);
+    used.insert(used.end(), split.axes.begin(), split.axes.end());
+  }
+  for (int axis = 0; axis < std::ssize(mesh.axes()); ++axis) {
+    const std::string& name = mesh.axes()[axis].name;
+    if (contains(used, name)) continue;
+    const bool pending = !pending_replicates && contains(layout.partial().axes, name);
+    (pending ? tiling.pending : tiling.replicas).add(mesh, axis);
+  }
+  return tiling;
+}
+
+}  // namespace
+
+Tiling Tiling::of_source(const Move& move) { return tile(move, move.from.layout, false); }
+
+Tiling Tiling::of_destination(const Move& move) {
+  // The average, minimum or maximum of equal values is that value.
+  const Reduction reduction = move.to.layout.partial().reduction;
+  return tile(move, move.to.layout, reduction != Reduction::kSum && reduction != Reduction::kProd);
+}
+
+double Tiling::shard_bound() const {
+  double elements = 1;
+  for (const Partition& dim : dims) elements *= static_cast<double>(dim.size_bound());
+  return elements;
+}
+
+double Tiling::holders_bound() const {
+  auto holders = static_cast<double>(replicas.size());
+  for (const Partition& dim : dims) {
+    std::int64_t most = 1;
+    // The first block has the most twins.
+    for (std::int64_t s = 0; s < dim.num_segments(); ++s) {
+      most = std::max(most, dim.twins(s, 0).size());
+    }
+    holders *= static_cast<double>(most);
+  }
+  return holders;
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,13 @@
+find_package(GTest REQUIRED)
+find_package(nlohmann_json REQUIRED)
+shardmesh_link_headers(tests)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cc support/*.cc)
+add_executable(shardmesh_tests ${sources})
+target_compile_definitions(shardmesh_tests PRIVATE
+  SHARDMESH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+# Test code is short-lived, and optimising GoogleTest's macros is slow.
+target_compile_options(shardmesh_tests PRIVATE -O0)
+target_link_libraries(shardmesh_tests PRIVATE
+  shardmesh fmt::fmt GTest::gtest_main nlohmann_json::nlohmann_json)
+add_test(NAME shardmesh_tests COMMAND shardmesh_tests --gtest_brief=1)
