@@ -28,6 +28,7 @@ shardmesh_add_module(mesh)
 shardmesh_add_module(layout)
 shardmesh_add_module(proto)
 shardmesh_add_module(plan)
+shardmesh_add_module(runtime)
 
 if(SHARDMESH_TESTS)
   enable_testing()

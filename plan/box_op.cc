@@ -28,6 +28,14 @@ void append_from(BoxOp op, std::size_t dim, Range part, std::vector<BoxOp>& out)
 
 }  // namespace
 
+bool BoxOp::has_dense_rows() const {
+  const auto dense = [](const std::vector<Operand>& operands, DType dtype) {
+    return std::all_of(operands.begin(), operands.end(),
+                       [&](const Operand& o) { return o.strides.back() == size_of(dtype); });
+  };
+  return dense(sources, from) && dense(destinations, to);
+}
+
 void BoxOp::merge_dims() {
   std::size_t kept = 0;
   for (std::size_t d = 0; d < extent.size(); ++d) {

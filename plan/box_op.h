@@ -36,6 +36,8 @@ struct BoxOp {
 
   /// Whether it moves bytes without looking at them.
   bool is_plain_copy() const { return sources.size() == 1 && from == to; }
+  /// Whether every operand's elements are adjacent along the last dimension.
+  bool has_dense_rows() const;
 
   template <class Visit>
   void for_each_operand(Visit visit) {

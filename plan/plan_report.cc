@@ -56,7 +56,7 @@ Survey survey(const Plan& plan) {
   std::vector<StageTotals> totals;
   for (const Rank& rank : plan.ranks()) {
     const Schedule schedule = make_schedule(plan, rank);
-    result.scratch_bytes = std::max(result.scratch_bytes, schedule.scratch_bytes());
+    result.scratch_bytes = std::max(result.scratch_bytes, schedule.scratch_bytes);
     for (const Round& round : schedule.rounds) {
       totals.resize(std::max(totals.size(), round.size()));
       for (std::size_t s = 0; s < round.size(); ++s) totals[s].add(round[s]);

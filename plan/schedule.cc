@@ -283,8 +283,8 @@ Schedule native_schedule(const Plan& plan, const NativeCollective& native, const
     Address& address = side == kFrom ? call.input : call.output;
     address = component.address;
     if (contiguous_part(extent, component, dtype, all)) continue;
-    address = {kScratchBase, round_up(schedule.lane_bytes, kStagingAlignment)};
-    schedule.lane_bytes = address.offset + all.size() * size_of(dtype);
+    address = {kScratchBase, round_up(schedule.scratch_bytes, kStagingAlignment)};
+    schedule.scratch_bytes = address.offset + all.size() * size_of(dtype);
     BoxOp op{extent, {component}, {dense_operand(address, extent, dtype)}, dtype, dtype};
     if (side == kTo) std::swap(op.sources, op.destinations);
     append_part(std::move(op), all, round[side].ops);
@@ -292,6 +292,22 @@ Schedule native_schedule(const Plan& plan, const NativeCollective& native, const
   if (!move.from.placement[position].present()) call.input = call.output;
   round[0].collective = std::move(call);
   return schedule;
+}
+
+/// Moves the odd rounds' staging to a second half of the scratch.
+void separate_lanes(Schedule& schedule) {
+  const std::int64_t lane_bytes = round_up(schedule.scratch_bytes, kStagingAlignment);
+  schedule.scratch_bytes = 2 * lane_bytes;
+  const auto shift = [&](auto& item) {
+    if (item.address.base == kScratchBase) item.address.offset += lane_bytes;
+  };
+  for (std::size_t r = 1; r < schedule.rounds.size(); r += 2) {
+    for (Stage& stage : schedule.rounds[r]) {
+      for (BoxOp& op : stage.ops) op.for_each_operand(shift);
+      std::for_each(stage.sends.begin(), stage.sends.end(), shift);
+      std::for_each(stage.receives.begin(), stage.receives.end(), shift);
+    }
+  }
 }
 
 }  // namespace
@@ -307,9 +323,9 @@ Schedule make_schedule(const Plan& plan, const Rank& rank, const ComponentViews&
   Schedule schedule{.lanes = plan.rounds().lanes()};
   for (std::int64_t r = 0; r < plan.rounds().size(); ++r) {
     schedule.rounds.push_back(
-        RoundBuilder(plan, views, planned).build(plan.rounds()[r], schedule.lane_bytes));
+        RoundBuilder(plan, views, planned).build(plan.rounds()[r], schedule.scratch_bytes));
   }
-  if (schedule.lanes > 1) schedule.lane_bytes = round_up(schedule.lane_bytes, kStagingAlignment);
+  if (schedule.lanes > 1) separate_lanes(schedule);
   return schedule;
 }
 

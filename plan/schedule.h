@@ -46,10 +46,8 @@ using Round = std::vector<Stage>;
 /// One rank's part of a Plan, for given strides: everything but the pointers.
 struct Schedule {
   std::vector<Round> rounds;
-  int lanes = 1;
-  std::int64_t lane_bytes = 0;  ///< Round r stages in lane `r % lanes` of the scratch.
-
-  std::int64_t scratch_bytes() const { return lanes * lane_bytes; }
+  int lanes = 1;  ///< With 2, even and odd rounds stage in separate memory and may overlap.
+  std::int64_t scratch_bytes = 0;
 };
 
 /// A local component: its base, and its strides in elements, or null if it is dense.

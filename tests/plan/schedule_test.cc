@@ -41,7 +41,7 @@ class Simulator {
             EXPECT_EQ((side == kFrom ? move.from : move.to).placement[position].rank, rank);
             return ComponentView{bases_.at({t, side, position}), nullptr};
           });
-      scratch_[rank].resize(schedules_[rank].lane_bytes);
+      scratch_[rank].resize(schedules_[rank].scratch_bytes);
     }
   }
 

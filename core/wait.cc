@@ -1,0 +1,40 @@
+#include "shardmesh/core/wait.h"
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+
+namespace shardmesh {
+namespace {
+
+std::atomic<void (*)()> interrupt_check{nullptr};
+
+}  // namespace
+
+void set_interrupt_check(void (*check)()) { interrupt_check = check; }
+
+void wait_until(const std::function<bool()>& done) {
+  using std::chrono::microseconds;
+  constexpr microseconds kSpin(20);
+  constexpr microseconds kYield(20'000);
+  constexpr microseconds kLongestSleep(1'000);
+  constexpr microseconds kInterruptPeriod(50'000);
+
+  if (done()) return;
+  const Clock::time_point start = Clock::now();
+  Clock::time_point checked = start;
+  while (!done()) {
+    const Clock::time_point now = Clock::now();
+    if (now - start > kYield) {
+      std::this_thread::sleep_for(std::min<Clock::duration>((now - start) / 256, kLongestSleep));
+    } else if (now - start > kSpin) {
+      std::this_thread::yield();
+    }
+    if (now - checked > kInterruptPeriod) {
+      checked = now;
+      if (const auto check = interrupt_check.load()) check();
+    }
+  }
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+namespace shardmesh {
+
+using Clock = std::chrono::steady_clock;
+
+/// Polls until `done()`, which may also throw to end the wait. It spins at first, then yields, then
+/// sleeps for a small share of the time already spent.
+void wait_until(const std::function<bool()>& done);
+
+/// Sets a function that every wait calls about 20 times a second. It throws to interrupt the wait;
+/// the Python module uses it for Ctrl-C. Null removes it.
+void set_interrupt_check(void (*check)());
+
+}  // namespace shardmesh

@@ -1,0 +1,154 @@
+#include "shardmesh/runtime/buffer.h"
+
+#include <algorithm>
+#include <atomic>
+#include <list>
+#include <utility>
+
+#include "shardmesh/core/error.h"
+#include "shardmesh/core/wait.h"
+
+namespace shardmesh {
+namespace {
+
+std::atomic<std::uint64_t> change_count{0};
+
+}  // namespace
+
+/// The memory of a destroyed buffer that queued work may still use.
+struct Buffer::Grave {
+  Memory memory;
+  Block block;
+  std::vector<QueuePtr> queues;
+  bool lent;
+  // Made by the next `collect`: a destructor may run while a CUDA graph is being captured.
+  std::vector<std::unique_ptr<Marker>> markers;
+
+  bool ready() noexcept {
+    try {
+      if (std::exchange(lent, false)) markers.push_back(backend(memory).all_work());
+      for (; !queues.empty(); queues.pop_back()) {
+        if (!queues.back()->idle()) markers.push_back(queues.back()->marker());
+      }
+      while (!markers.empty() && markers.back()->reached()) markers.pop_back();
+      return markers.empty();
+    } catch (const Error&) {
+      return true;  // A GPU that has failed runs nothing more.
+    }
+  }
+};
+
+struct Buffer::Graveyard {
+  std::mutex mutex;
+  std::list<Grave> graves;
+  std::atomic<bool> occupied{false};
+
+  static Graveyard& get() {
+    static auto* const instance = new Graveyard;  // Buffers may outlive static destructors.
+    return *instance;
+  }
+
+  /// Takes out the graves that are ready. Old ones are ready first, so it stops after a few misses.
+  std::list<Grave> take_ready() {
+    constexpr int kMostMisses = 4;
+    std::list<Grave> ready;
+    const std::lock_guard lock(mutex);
+    int misses = 0;
+    for (auto grave = graves.begin(); grave != graves.end();) {
+      const auto current = grave++;
+      const bool fresh = current->markers.empty();
+      if (!fresh && misses >= kMostMisses) continue;
+      if (current->ready()) {
+        ready.splice(ready.end(), graves, current);
+      } else {
+        ++misses;
+      }
+    }
+    occupied = !graves.empty();
+    return ready;
+  }
+};
+
+void Buffer::Block::release(Memory memory) noexcept {
+  if (data != nullptr) allocator->deallocate(data, memory, bytes, stream);
+  owner.reset();
+}
+
+Buffer::Buffer(Memory memory, std::int64_t bytes, std::shared_ptr<Allocator> allocator,
+               QueuePtr queue)
+    : memory_(memory),
+      block_{nullptr, bytes, queue ? queue->stream() : AllocationStream{}, std::move(allocator)},
+      writer_(std::move(queue)) {
+  if (bytes == 0) return;
+  try {
+    block_.data = block_.allocator->allocate(memory, bytes, block_.stream);
+  } catch (const OutOfMemory&) {
+    if (!Graveyard::get().occupied) throw;
+    collect(/*wait=*/true);
+    block_.data = block_.allocator->allocate(memory, bytes, block_.stream);
+  }
+}
+
+Buffer::Buffer(Memory memory, std::shared_ptr<const void> owner, QueuePtr queue)
+    : memory_(memory), block_{.owner = std::move(owner)}, writer_(std::move(queue)) {}
+
+Buffer::~Buffer() {
+  if (block_.data == nullptr && !block_.owner) return;
+  // An allocator orders reuse after the work on the block's own stream.
+  const auto settled = [&](const QueuePtr& queue) {
+    return !queue || (block_.allocator && queue->stream().id == block_.stream.id) || queue->idle();
+  };
+  if (!lent_ && settled(writer_) && std::all_of(readers_.begin(), readers_.end(), settled)) {
+    block_.release(memory_);
+    return;
+  }
+  if (writer_) readers_.push_back(std::move(writer_));
+  Graveyard& yard = Graveyard::get();
+  const std::lock_guard lock(yard.mutex);
+  yard.graves.push_back({memory_, std::move(block_), std::move(readers_), lent_, {}});
+  yard.occupied = true;
+}
+
+void Buffer::use(const QueuePtr& queue, Access access) {
+  if (!queue || queue->capturing()) return;
+  const std::lock_guard lock(mutex_);
+  if (writer_ == queue && (access == Access::kRead || readers_.empty())) return;
+  if (access == Access::kRead && std::count(readers_.begin(), readers_.end(), queue) > 0) return;
+  ++change_count;
+  if (writer_ && writer_ != queue) queue->wait_for(*writer_);
+  if (access == Access::kRead) {
+    // Streams come and go, so forget those that are done.
+    constexpr std::size_t kFewReaders = 16;
+    if (readers_.size() >= kFewReaders) std::erase_if(readers_, [](auto& r) { return r->idle(); });
+    readers_.push_back(queue);
+    return;
+  }
+  for (const QueuePtr& reader : readers_) {
+    if (reader != queue) queue->wait_for(*reader);
+  }
+  readers_.clear();
+  writer_ = queue;
+}
+
+void Buffer::lend(const QueuePtr& queue) {
+  if (!queue || queue->capturing()) return;
+  use(queue, Access::kWrite);
+  queue->mark();
+  // The default stream always exists, so its later work can be waited for like the library's own.
+  const bool covered = queue->stream().stream == Stream{};
+  const std::lock_guard lock(mutex_);
+  lent_ = lent_ || !covered;
+}
+
+std::uint64_t Buffer::changes() { return change_count; }
+
+void Buffer::collect(bool wait) {
+  Graveyard& yard = Graveyard::get();
+  if (!yard.occupied) return;
+  wait_until([&] {
+    for (Grave& grave : yard.take_ready()) grave.block.release(grave.memory);
+    return !wait || !yard.occupied;
+  });
+}
+
+}  // namespace shardmesh

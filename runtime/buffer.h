@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "shardmesh/runtime/backend.h"
+
+namespace shardmesh {
+
+enum class Access : std::uint8_t { kRead, kWrite };
+
+/// Memory, and the streams that have used it. It orders each use after the earlier ones that it
+/// conflicts with, and gives the memory back only when queued work is done with it. Threads may
+/// share it.
+class Buffer {
+ public:
+  /// Allocates for use on `queue`. Throws OutOfMemory.
+  Buffer(Memory memory, std::int64_t bytes, std::shared_ptr<Allocator> allocator, QueuePtr queue);
+  /// Borrows what `owner` keeps alive, whose content is ready in the order of `queue`.
+  Buffer(Memory memory, std::shared_ptr<const void> owner, QueuePtr queue);
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer();
+
+  Memory memory() const { return memory_; }
+  /// Null if borrowed or empty.
+  void* data() const { return block_.data; }
+
+  /// Call before queueing work on the memory, and call `queue->mark()` after.
+  void use(const QueuePtr& queue, Access access);
+  /// Hands the memory to a stream whose later work the library will not see.
+  void lend(const QueuePtr& queue);
+
+  /// Goes up whenever the streams of any buffer change, so that equal counts mean that repeating
+  /// the last `use` calls would do nothing.
+  static std::uint64_t changes();
+
+  /// Gives back the memory of destroyed buffers whose work has ended; with `wait`, of all of them.
+  /// Runs owners' deleters, so hold no lock.
+  static void collect(bool wait = false);
+
+ private:
+  struct Block {
+    void* data = nullptr;
+    std::int64_t bytes = 0;
+    AllocationStream stream;
+    std::shared_ptr<Allocator> allocator;
+    std::shared_ptr<const void> owner;
+
+    void release(Memory memory) noexcept;
+  };
+  struct Grave;
+  struct Graveyard;
+
+  Memory memory_;
+  Block block_;
+  std::mutex mutex_;
+  QueuePtr writer_;
+  std::vector<QueuePtr> readers_;  // Since the last write, on other streams than the writer's.
+  bool lent_ = false;
+};
+
+}  // namespace shardmesh

@@ -1,0 +1,98 @@
+#include "shardmesh/runtime/cpu/thread_pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+#include "shardmesh/core/text.h"
+
+namespace shardmesh {
+namespace {
+
+/// Its threads sleep between jobs and end with the process.
+class ThreadPool {
+ public:
+  /// Returns false, having done nothing, if another caller has the pool.
+  bool try_run(std::size_t count, const std::function<void(std::size_t)>& work) {
+    const std::unique_lock owner(owner_, std::try_to_lock);
+    if (!owner) return false;
+    start_threads();
+    std::unique_lock lock(mutex_);
+    work_ = &work;
+    count_ = count;
+    next_ = 0;
+    wake_.notify_all();
+    help(lock);
+    finished_.wait(lock, [&] { return active_ == 0; });
+    return true;
+  }
+
+ private:
+  void start_threads() {
+    try {
+      for (; threads_ < num_cpu_threads(); ++threads_) {
+        std::thread([this] {
+          for (std::unique_lock lock(mutex_);; help(lock)) {
+            wake_.wait(lock, [&] { return next_ < count_; });
+          }
+        }).detach();
+      }
+    } catch (const std::system_error&) {
+      threads_ = num_cpu_threads();  // Make do with those that started.
+    }
+  }
+
+  void help(std::unique_lock<std::mutex>& lock) {
+    ++active_;
+    lock.unlock();
+    for (std::size_t index = next_++; index < count_; index = next_++) (*work_)(index);
+    lock.lock();
+    if (--active_ == 0) finished_.notify_one();
+  }
+
+  std::mutex owner_;
+  int threads_ = 1;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::condition_variable finished_;
+  const std::function<void(std::size_t)>* work_ = nullptr;
+  std::size_t count_ = 0;
+  std::atomic<std::size_t> next_{0};
+  int active_ = 0;
+};
+
+ThreadPool& pool() {
+  static ThreadPool* instance = [] {
+    // A forked child has none of the threads, so it starts over.
+    pthread_atfork(nullptr, nullptr, [] { instance = new ThreadPool; });
+    return new ThreadPool;
+  }();
+  return *instance;
+}
+
+}  // namespace
+
+int num_cpu_threads() {
+  static const int count = [] {
+    constexpr int kEnoughForMemory = 16;
+    cpu_set_t cores;
+    const int usable = sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+    return std::clamp(
+        environment_count("SHARDMESH_NUM_THREADS").value_or(std::min(usable, kEnoughForMemory)), 1,
+        CPU_SETSIZE);
+  }();
+  return count;
+}
+
+void parallel_for(std::size_t count, const std::function<void(std::size_t)>& work) {
+  if (count > 1 && num_cpu_threads() > 1 && pool().try_run(count, work)) return;
+  for (std::size_t index = 0; index < count; ++index) work(index);
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,22 @@
+// Stands in for the CUDA back end in a build without the toolkit.
+
+#include "shardmesh/core/error.h"
+#include "shardmesh/runtime/gpu.h"
+
+namespace shardmesh {
+
+const GpuSupport& gpu_support() {
+  static const auto* const support = new GpuSupport{
+      .problem =
+          "shardmesh was built without CUDA; install the CUDA toolkit and NCCL's header and "
+          "build it again, or use a CPU mesh"};
+  return *support;
+}
+
+std::vector<GpuInfo> list_gpus() { return {}; }
+
+std::unique_ptr<Backend> make_gpu_backend(int /*ordinal*/) {
+  throw Unavailable(gpu_support().problem);
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,231 @@
+// Random box ops against a slow reference: on the CPU back end, on the GPU kernel's own code run
+// on the CPU, and on a GPU where there is one.
+
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "shardmesh/core/wait.h"
+#include "shardmesh/runtime/buffer.h"
+#include "shardmesh/runtime/caching_allocator.h"
+#include "shardmesh/runtime/cuda/box_paths.h"
+#include "shardmesh/runtime/gpu.h"
+#include "shardmesh/tests/support/support.h"
+
+namespace shardmesh::testing {
+namespace {
+
+/// Ops, and the one arena in which all their operands lie, with random bytes between them.
+class Case {
+ public:
+  explicit Case(int seed) : random_(seed) {
+    from_ = to_ = static_cast<DType>(random_.between(0, kNumDTypes - 1));
+    const std::int64_t kind = random_.between(0, 9);
+    if (kind == 0) {
+      add_side_by_side();
+    } else {
+      if (is_float(from_) && random_.one_in(2) && kind > 5) {
+        to_ = static_cast<DType>(random_.between(static_cast<int>(DType::kFloat8E4M3FN),
+                                                 static_cast<int>(DType::kFloat64)));
+      }
+      add_one(kind == 1 ? 0 : kind > 6 ? random_.between(2, 4) : 1);
+    }
+    arena.resize(used_ / 16 + 2);
+    auto* bytes = reinterpret_cast<unsigned char*>(arena.data());
+    // With bit 6 clear in every byte, no float is large, infinite or NaN.
+    for (std::size_t i = 0; i < arena.size() * 16; ++i) bytes[i] = (i * 2654435761U >> 13U) & 0xbfU;
+  }
+
+  std::vector<box::Vector> expected() const {
+    std::vector<box::Vector> result = arena;
+    for (const BoxOp& op : ops) {
+      visit_dtype(op.from, [&](auto from) {
+        for (std::int64_t i = 0, count = num_elements(op.extent); i < count; ++i) {
+          apply<decltype(from)>(op, i, reinterpret_cast<char*>(result.data()));
+        }
+      });
+    }
+    return result;
+  }
+
+  std::vector<BoxOp> ops;
+  std::vector<box::Vector> arena;
+
+ private:
+  template <class From>
+  static void apply(const BoxOp& op, std::int64_t index, char* arena) {
+    const auto element = [&](const Operand& operand) {
+      char* at = arena + operand.address.offset;
+      for (std::int64_t d = std::ssize(op.extent) - 1, rest = index; d >= 0;
+           rest /= op.extent[d--]) {
+        at += rest % op.extent[d] * operand.strides[d];
+      }
+      return at;
+    };
+    const auto read = [](const void* at) {
+      From value;
+      std::memcpy(&value, at, sizeof(value));
+      return widen(value);
+    };
+    Wide<From> value = op.sources.empty() ? read(Identity::of(op.to, op.reduction).bytes)
+                                          : read(element(op.sources[0]));
+    for (std::size_t s = 1; s < op.sources.size(); ++s) {
+      visit_reduction(op.reduction, [&](auto step) {
+        value = combine<decltype(step)::value>(value, read(element(op.sources[s])));
+      });
+    }
+    if (op.reduction == Reduction::kAvg && op.sources.size() > 1) {
+      value = average(value, op.sources.size());
+    }
+    const auto write = [&](auto to) {
+      to = narrow<decltype(to)>(value);
+      for (const Operand& sink : op.destinations) std::memcpy(element(sink), &to, sizeof(to));
+    };
+    if constexpr (kIsFloat<From>) {
+      visit_float(op.to, write);
+    } else {
+      write(From{});
+    }
+  }
+
+  /// A view with dimensions in any order, padded, stepped or reversed unless `tidy`.
+  Operand view(const Dims& extent, DType dtype, bool tidy) {
+    const std::int64_t size = size_of(dtype);
+    Operand operand{{0, round_up(used_, 32) + 32}, Dims(extent.size())};
+    if (!tidy)
+      operand.address.offset += random_.between(0, 7) * (is_complex(dtype) ? size / 2 : size);
+    Dims order = random_.permutation(std::ssize(extent));
+    if (tidy || !random_.one_in(3)) std::sort(order.rbegin(), order.rend());
+    std::int64_t stride = !tidy && random_.one_in(8) ? 2 * size : size;
+    used_ = operand.address.offset;
+    for (const std::int64_t d : order) {
+      operand.strides[d] = stride;
+      if (!tidy && random_.one_in(12)) {
+        operand.address.offset += (extent[d] - 1) * stride;
+        operand.strides[d] = -stride;
+      }
+      stride = stride * extent[d] + random_.between(0, 2) * (tidy ? 32 : size);
+    }
+    used_ += stride;
+    return operand;
+  }
+
+  void add_one(std::int64_t num_sources) {
+    const std::int64_t rank = random_.one_in(8) ? 6 : random_.between(1, 3);
+    Dims extent(rank);
+    for (std::int64_t& size : extent)
+      size = random_.between(1, rank == 1 ? 9000 : rank == 2 ? 100 : 4);
+    if (rank == 3) extent[random_.between(0, 2)] = extent[2] = random_.between(16, 70);
+    const bool tidy = random_.one_in(3);
+    if (tidy && random_.one_in(2)) extent.back() = round_up(extent.back(), 16);
+    BoxOp op{.extent = extent, .from = from_, .to = to_};
+    // The GPU fuses a complex product's multiplications and additions, so that rounds differently.
+    const std::int64_t reduction = random_.between(0, is_complex(from_) ? 1 : 4);
+    op.reduction = static_cast<Reduction>(num_sources == 0 ? 4 * random_.between(0, 1) : reduction);
+    while (std::ssize(op.sources) < num_sources) op.sources.push_back(view(extent, from_, tidy));
+    for (auto n = random_.between(1, 3); n > 0; --n)
+      op.destinations.push_back(view(extent, to_, tidy));
+    ops.push_back(op);
+  }
+
+  /// Narrow columns of one matrix, to or from matrices of their own.
+  void add_side_by_side() {
+    const std::int64_t width =
+        random_.one_in(2) ? random_.between(1, 4) * 16 / size_of(from_) : random_.between(1, 12);
+    const std::int64_t strands = random_.one_in(6) ? 70 : random_.between(2, 9);
+    const Dims extent = {random_.between(1, 2), random_.between(2, 2400 / strands), width};
+    const Operand wide = view({extent[0], extent[1], width * strands}, from_, true);
+    const bool splits = random_.one_in(2);
+    for (std::int64_t s = 0; s < strands; ++s) {
+      BoxOp op{extent, {wide}, {{{0, round_up(used_, 16)}, dense_strides(extent)}}, from_, to_};
+      for (std::int64_t& stride : op.destinations[0].strides) stride *= size_of(from_);
+      used_ = op.destinations[0].address.offset + num_elements(extent) * size_of(from_);
+      op.sources[0].address.offset += s * width * size_of(from_);
+      if (!splits) std::swap(op.sources, op.destinations);
+      ops.push_back(op);
+    }
+  }
+
+  Random random_;
+  DType from_;
+  DType to_;
+  std::int64_t used_ = 0;
+};
+
+/// `run` changes the case's arena as its ops say.
+void check_random_cases(const std::function<void(Case&)>& run) {
+  for (int seed = 0; seed < 600; ++seed) {
+    Case drawn(seed);
+    const std::vector<box::Vector> expected = drawn.expected();
+    run(drawn);
+    ASSERT_EQ(std::memcmp(drawn.arena.data(), expected.data(), expected.size() * 16), 0)
+        << "seed " << seed << ", " << name(drawn.ops[0].from) << to_string(drawn.ops[0].extent);
+  }
+}
+
+TEST(BoxTest, CpuMatchesTheReference) {
+  check_random_cases([](Case& drawn) {
+    const std::vector<void*> bases = {drawn.arena.data()};
+    backend(Memory::host()).compile(drawn.ops, bases, Pointers::kFixed)->run(bases, nullptr);
+  });
+}
+
+struct SerialBlock {
+  template <class Step>
+  void each(Step step) const {
+    for (std::uint32_t thread = 0; thread < box::kThreads; ++thread) step(thread);
+  }
+  void sync() const {}
+};
+
+TEST(BoxTest, KernelCodeMatchesTheReferenceOnEveryPath) {
+  std::set<box::Path> paths;
+  check_random_cases([&](Case& drawn) {
+    const std::vector<void*> bases = {drawn.arena.data()};
+    const box::Table table = box::make_table(drawn.ops, bases);
+    for (const box::Job& job : table.jobs) paths.insert(job.path);
+    const box::Launch launch{table.tiles.data(),
+                             table.jobs.data(),
+                             table.views.data(),
+                             nullptr,
+                             {static_cast<char*>(bases[0])}};
+    box::Shared shared{};
+    for (std::uint32_t tile = 0; tile < table.tiles.size(); ++tile) {
+      if (table.only_vectors) {
+        box::run_vectors(SerialBlock{}, box::work_of(launch, tile), shared.strands);
+      } else {
+        box::run_any(SerialBlock{}, box::work_of(launch, tile), shared);
+      }
+    }
+  });
+  EXPECT_EQ(paths.size(), static_cast<std::size_t>(box::Path::kCompute) + 1);
+}
+
+TEST(BoxTest, GpuMatchesTheReference) {
+  if (gpu_support().num_gpus == 0) GTEST_SKIP() << gpu_support().problem;
+  Backend& gpu = backend(Memory::gpu(0));
+  const QueuePtr queue = gpu.queue({});
+  const auto allocator = std::make_shared<CachingAllocator>();
+  check_random_cases([&](Case& drawn) {
+    const std::int64_t bytes = std::ssize(drawn.arena) * 16;
+    const Buffer arena(Memory::gpu(0), bytes, allocator, queue);
+    const std::vector<void*> bases = {arena.data()};
+    gpu.copy(arena.data(), drawn.arena.data(), bytes, queue);
+    gpu.compile(drawn.ops, bases, Pointers::kSameAlignment)->run(bases, queue);
+    gpu.copy(drawn.arena.data(), arena.data(), bytes, queue);
+    const auto end = queue->marker();
+    wait_until([&] { return end->reached(); });
+  });
+}
+
+TEST(BoxTest, DivisorIsExactUpToTwoToThe31) {
+  for (const std::uint32_t value : {1U, 2U, 3U, 7U, 65U, 4099U, 1U << 20U, (1U << 30U) + 1}) {
+    for (const std::uint32_t n :
+         {0U, value - 1, value, 0x7fffffffU / value * value - 1, 0x7fffffffU}) {
+      EXPECT_EQ(box::Divisor::of(value).divide(n), n / value) << n << " / " << value;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shardmesh::testing
