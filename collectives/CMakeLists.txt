@@ -1,0 +1,13 @@
+if(SHARDMESH_HAS_CUDA)
+  target_sources(shardmesh PRIVATE nccl/job_transport.cc nccl/local_transport.cc nccl/nccl_api.cc)
+  target_include_directories(shardmesh SYSTEM PRIVATE ${SHARDMESH_NCCL_INCLUDE_DIR})
+else()
+  target_sources(shardmesh PRIVATE nccl/no_nccl.cc)
+endif()
+
+if(SHARDMESH_HAS_MPI)
+  target_sources(shardmesh PRIVATE mpi/mpi_api.cc mpi/mpi_store.cc mpi/mpi_transport.cc)
+  target_include_directories(shardmesh SYSTEM PRIVATE ${SHARDMESH_MPI_INCLUDE_DIR})
+else()
+  target_sources(shardmesh PRIVATE mpi/no_mpi.cc)
+endif()

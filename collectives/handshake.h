@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "shardmesh/collectives/store.h"
+#include "shardmesh/plan/placement.h"
+
+namespace shardmesh {
+
+/// What a process tells the others at start-up.
+struct Introduction {
+  std::string host;
+  bool has_gpu = false;
+  bool has_mpi = false;
+  std::string nccl_id;
+};
+
+struct Meeting {
+  std::uint64_t session = 0;          ///< New at each start, and the same in every process.
+  std::vector<Introduction> members;  ///< By process.
+};
+
+/// Returns when every process of `topology` is known to be alive and to expect the same jobs.
+/// Values that an earlier run left in the store do not count. Throws Timeout, naming the missing.
+Meeting meet(Store& store, const Topology& topology, const Introduction& self, double timeout);
+
+/// Likewise, through the caller's own all-gather.
+Meeting meet(const std::function<std::vector<std::string>(const std::string&)>& all_gather,
+             const Topology& topology, const Introduction& self);
+
+}  // namespace shardmesh

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "shardmesh/collectives/job_options.h"
+#include "shardmesh/collectives/monitor.h"
+#include "shardmesh/collectives/transport.h"
+
+namespace shardmesh {
+
+class Watchdog;
+namespace nccl {
+class JobTransport;
+}
+
+/// This process's connection to the others. Threads may share it, and take turns with `mutex()`.
+class Job {
+ public:
+  /// Returns when all processes have met. Throws InvalidArgument, Unavailable or Timeout.
+  explicit Job(const JobOptions& options);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job();
+
+  const Topology& topology() const { return monitor_->topology(); }
+  Monitor& monitor() const { return *monitor_; }
+  /// The one physical GPU that a process of a job of several uses.
+  int gpu() const { return gpu_; }
+
+  /// Held from an operation's announcement to its last transport call.
+  std::mutex& mutex() { return mutex_; }
+  /// MPI if it joins all of `members`, or else the store. Throws Unavailable if there is neither.
+  Transport& host_transport(const std::vector<std::int32_t>& members) const;
+  Transport& gpu_transport() const;
+
+  /// Tells the peers, and releases the communicators. Later operations fail.
+  void leave();
+
+ private:
+  std::shared_ptr<Monitor> monitor_;
+  int gpu_ = 0;
+  std::mutex mutex_;
+  std::vector<bool> in_mpi_world_;
+  std::unique_ptr<Transport> mpi_;
+  std::unique_ptr<Transport> through_store_;
+  std::shared_ptr<nccl::JobTransport> nccl_;
+  std::unique_ptr<Watchdog> watchdog_;
+};
+
+}  // namespace shardmesh

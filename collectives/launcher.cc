@@ -1,0 +1,89 @@
+#include "shardmesh/collectives/launcher.h"
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/limits.h"
+#include "shardmesh/core/text.h"
+
+namespace shardmesh {
+namespace {
+
+struct Variables {
+  const char* rank;
+  const char* size;
+  const char* local_rank;
+};
+
+constexpr Variables kOwn = {"SHARDMESH_RANK", "SHARDMESH_SIZE", "LOCAL_RANK"};
+constexpr Variables kTorch = {"RANK", "WORLD_SIZE", "LOCAL_RANK"};
+constexpr Variables kOpenMpi = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                                "OMPI_COMM_WORLD_LOCAL_RANK"};
+constexpr Variables kOtherMpi = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"};
+
+std::optional<Launch> read(const Variables& names) {
+  const std::optional<int> rank = environment_count(names.rank);
+  const std::optional<int> size = environment_count(names.size);
+  if (rank.has_value() != size.has_value()) {
+    fail(
+        "initialize: {} is set but {} is not, so the job was not launched whole; set both, or "
+        "pass rank and size",
+        rank ? names.rank : names.size, rank ? names.size : names.rank);
+  }
+  if (!rank) return std::nullopt;
+  return Launch{*rank, *size, environment_count(names.local_rank)};
+}
+
+std::optional<Launch> read_slurm() {
+  const bool in_step = environment("SLURM_STEP_NUM_TASKS").has_value();
+  // A job that asked for no number of tasks has one, and only its rank is set.
+  if (!in_step && !environment("SLURM_NTASKS")) return std::nullopt;
+  return read({"SLURM_PROCID", in_step ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS", "SLURM_LOCALID"});
+}
+
+/// The innermost launcher wins: torchrun may run under mpirun or srun, and mpirun under Slurm.
+Launch from_environment() {
+  if (const auto own = read(kOwn)) return *own;
+  const std::optional<Launch> mpi = read(kOpenMpi);
+  if (const auto torch = read(kTorch)) {
+    if (mpi && mpi->size > 1 && !environment("TORCHELASTIC_RUN_ID") &&
+        (mpi->rank != torch->rank || mpi->size != torch->size)) {
+      fail(
+          "initialize: mpirun started rank {} of {}, but RANK and WORLD_SIZE say {} of {}; unset "
+          "them, or pass rank and size",
+          mpi->rank, mpi->size, torch->rank, torch->size);
+    }
+    return *torch;
+  }
+  if (mpi) return *mpi;
+  if (const auto other = read(kOtherMpi)) return *other;
+  return read_slurm().value_or(Launch{});
+}
+
+}  // namespace
+
+Launch detect_launch(const JobOptions& options) {
+  if (options.rank.has_value() != options.size.has_value()) {
+    fail("initialize: only one of rank and size is given; give both, or neither");
+  }
+  Launch launch = options.rank ? Launch{*options.rank, *options.size} : from_environment();
+  if (launch.size < 1 || launch.size > limits::kDevices || launch.rank < 0 ||
+      launch.rank >= launch.size) {
+    fail("initialize: there is no rank {} in a job of size {}; ranks are from 0 to size - 1",
+         launch.rank, launch.size);
+  }
+  const auto describes_job = [&](const Variables& names) {
+    return environment_count(names.rank) == launch.rank &&
+           environment_count(names.size) == launch.size;
+  };
+  launch.under_mpi = launch.size > 1 && describes_job(kOpenMpi);
+  launch.under_torch = describes_job(kTorch);
+  launch.directory = options.directory.empty() ? environment("SHARDMESH_DIRECTORY").value_or("")
+                                               : options.directory;
+  if (const auto id = environment("SLURM_JOB_ID")) {
+    launch.slurm_directory =
+        fmt::format("{}/.shardmesh/{}.{}", environment("SLURM_SUBMIT_DIR").value_or("."), *id,
+                    environment("SLURM_STEP_ID").value_or("0"));
+  }
+  return launch;
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+namespace shardmesh {
+
+/// What was found of a library that is loaded on first use.
+struct LibraryInfo {
+  std::string version;
+  std::string path;
+  std::string problem;  ///< If it cannot be used: why, and what to do about it.
+
+  bool usable() const { return problem.empty(); }
+};
+
+/// These load the library, start nothing, and never throw.
+LibraryInfo nccl_info();
+LibraryInfo mpi_info();
+
+}  // namespace shardmesh

@@ -1,0 +1,157 @@
+#include "shardmesh/collectives/mpi/mpi_api.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+#include <thread>
+
+#include "shardmesh/collectives/library_info.h"
+#include "shardmesh/collectives/mpi/mpi_job.h"
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/wait.h"
+
+namespace shardmesh {
+namespace mpi {
+namespace {
+
+int mark_finalized(MPI_Comm /*comm*/, int /*key*/, void* /*value*/, void* /*state*/) {
+  const std::lock_guard lock(World::get().mutex);
+  World::get().finalized = true;
+  return MPI_SUCCESS;
+}
+
+void finalize_at_exit() {
+  static const pid_t owner = getpid();
+  std::atexit([] {
+    int finalized = 0;
+    Api::get().Finalized(&finalized);
+    if (finalized != 0 || getpid() != owner) return;
+    in_background([] { return Api::get().Finalize(); }).wait_for(std::chrono::seconds(5));
+  });
+}
+
+/// Everything here waits for all ranks, and cannot be cancelled.
+int start_blocking() {
+  const Api& api = Api::get();
+  int provided = 0;
+  int initialized = 0;
+  api.Initialized(&initialized);
+  if (initialized == 0) {
+    api.check(api.Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided));
+    finalize_at_exit();
+  }
+  api.check(api.Query_thread(&provided));
+  if (provided != MPI_THREAD_MULTIPLE) {
+    fail<Unavailable>(
+        "initialize: MPI was started without MPI_THREAD_MULTIPLE, which the watchdog "
+        "needs; ask MPI_Init_thread for it");
+  }
+  // Finalising deletes the attributes of MPI_COMM_SELF first, whoever asks for it.
+  int key = 0;
+  const auto no_copy = [](MPI_Comm, int, void*, void*, void*, int* copied) { return *copied = 0; };
+  api.check(api.Comm_create_keyval(no_copy, mark_finalized, &key, nullptr));
+  api.check(api.Comm_set_attr(api.predefined<MPI_Comm>("comm_self"), key, nullptr));
+
+  World& world = World::get();
+  MPI_Request request = nullptr;
+  api.check(api.Comm_idup(api.predefined<MPI_Comm>("comm_world"), &world.control, &request));
+  for (int done = 0; done == 0; std::this_thread::yield()) {
+    api.check(api.Test(&request, &done, MPI_STATUS_IGNORE));
+  }
+  api.check(
+      api.Comm_set_errhandler(world.control, api.predefined<MPI_Errhandler>("errors_return")));
+  api.check(api.Comm_rank(world.control, &world.rank));
+  return api.Comm_size(world.control, &world.size);
+}
+
+}  // namespace
+
+Api::Api() {
+  if (!library || library.find("ompi_mpi_comm_world") == nullptr) {
+    fail<Unavailable>(
+        "Open MPI could not be loaded ({}); install it (openmpi-bin on Debian), or "
+        "give initialize a shared directory",
+        library ? "libmpi is another MPI" : library.error());
+  }
+#define SHARDMESH_LOAD(name) library.load(name, "MPI_" #name);
+  SHARDMESH_MPI_FUNCTIONS(SHARDMESH_LOAD)
+#undef SHARDMESH_LOAD
+  byte = predefined<MPI_Datatype>("byte");
+}
+
+const Api& Api::get() {
+  static const auto* const instance = new Api;
+  return *instance;
+}
+
+std::string Api::describe(int status) const {
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  Error_string(status, text.data(), &length);
+  return fmt::format("MPI failed: {}", text.data());
+}
+
+void Api::check(int status) const {
+  if (status != MPI_SUCCESS) throw CommunicationError(describe(status));
+}
+
+World& World::get() {
+  static auto* const instance = new World;
+  return *instance;
+}
+
+std::future<int> in_background(std::function<int()> call) {
+  std::packaged_task<int()> task(std::move(call));
+  std::future<int> result = task.get_future();
+  std::thread(std::move(task)).detach();
+  return result;
+}
+
+void start(int rank, int size, double timeout) {
+  const Api& api = Api::get();
+  int finalized = 0;
+  api.Finalized(&finalized);
+  if (finalized != 0) {
+    fail<Unavailable>("initialize: MPI has been finalised, and cannot start again; finalise last");
+  }
+  // After a timeout the start goes on, and a later call waits for it again.
+  static const auto* const started = [] {
+    // Without this, MPI_Finalize waits for every rank, even a dead one.
+    setenv("OMPI_MCA_async_mpi_finalize", "1", /*overwrite=*/0);
+    return new std::shared_future<int>(in_background(start_blocking));
+  }();
+  const auto deadline = Clock::now() + std::chrono::duration<double>(timeout);
+  wait_until([&] {
+    if (started->wait_for(std::chrono::seconds(0)) == std::future_status::ready) return true;
+    if (Clock::now() < deadline) return false;
+    fail<Timeout>(
+        "initialize: rank {} waited {:g} s for MPI to start, so some rank never arrived; "
+        "MPI does not say which. Every rank must call initialize",
+        rank, timeout);
+  });
+  api.check(started->get());
+  if (World::get().rank != rank || World::get().size != size) {
+    fail(
+        "initialize: the launcher says rank {} of {}, but MPI says {} of {}; start the job with "
+        "the mpirun of the Open MPI at {}",
+        rank, size, World::get().rank, World::get().size, api.library.path_of("MPI_Init"));
+  }
+}
+
+}  // namespace mpi
+
+LibraryInfo mpi_info() {
+  try {
+    const mpi::Api& api = mpi::Api::get();
+    std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+    int length = 0;
+    api.Get_library_version(text.data(), &length);
+    const std::string_view version = text.data();
+    return {std::string(version.substr(0, version.find(','))), api.library.path_of("MPI_Init"), ""};
+  } catch (const Unavailable& error) {
+    return {.problem = error.what()};
+  }
+}
+
+}  // namespace shardmesh

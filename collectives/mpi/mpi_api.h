@@ -1,0 +1,67 @@
+#pragma once
+
+#define OMPI_SKIP_MPICXX
+#include <mpi.h>
+
+#include <functional>
+#include <future>
+#include <mutex>
+
+#include "shardmesh/runtime/shared_library.h"
+
+namespace shardmesh::mpi {
+
+#define SHARDMESH_MPI_FUNCTIONS(X)                                                                \
+  X(Cancel)                                                                                       \
+  X(Comm_create_group) X(Comm_create_keyval) X(Comm_free) X(Comm_group) X(Comm_idup) X(Comm_rank) \
+      X(Comm_set_attr) X(Comm_set_errhandler) X(Comm_size) X(Error_string) X(Finalize)            \
+          X(Finalized) X(Get_count) X(Get_library_version) X(Group_free) X(Group_incl)            \
+              X(Iallgather) X(Iallreduce) X(Ibcast) X(Init_thread) X(Initialized) X(Iprobe)       \
+                  X(Irecv) X(Ireduce_scatter_block) X(Isend) X(Issend) X(Query_thread)            \
+                      X(Request_free) X(Test) X(Testall)
+
+/// Open MPI, loaded on first use.
+struct Api {
+  /// Throws Unavailable.
+  static const Api& get();
+
+#define SHARDMESH_DECLARE(name) decltype(&MPI_##name) name = nullptr;  // NOLINT(*-parentheses)
+  SHARDMESH_MPI_FUNCTIONS(SHARDMESH_DECLARE)
+#undef SHARDMESH_DECLARE
+
+  /// One of Open MPI's predefined objects, which its header would link to: "comm_world", "byte".
+  template <class Handle>
+  Handle predefined(const std::string& name) const {
+    return static_cast<Handle>(library.require(("ompi_mpi_" + name).c_str()));
+  }
+  std::string describe(int status) const;
+  /// Throws CommunicationError unless `status` is success.
+  void check(int status) const;
+
+  // Global, because Open MPI's plug-ins look its symbols up.
+  SharedLibrary library{{"libmpi.so.40", "libmpi.so"}, /*global=*/true};
+  MPI_Datatype byte = nullptr;
+
+ private:
+  Api();
+};
+
+/// What lasts from `start` to the end of the process.
+struct World {
+  static World& get();
+
+  std::mutex mutex;  ///< Held around the store's calls, so that finalising can wait for them.
+  bool finalized = false;
+  MPI_Comm control = nullptr;
+  int rank = 0;
+  int size = 0;
+};
+
+/// Runs a call that has no non-blocking form on a thread that may be abandoned.
+std::future<int> in_background(std::function<int()> call);
+
+inline bool is_ready(const std::future<int>& result) {
+  return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+}  // namespace shardmesh::mpi

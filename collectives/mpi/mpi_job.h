@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+
+#include "shardmesh/collectives/monitor.h"
+#include "shardmesh/collectives/store.h"
+#include "shardmesh/collectives/transport.h"
+
+namespace shardmesh::mpi {
+
+/// Starts MPI unless the process has, and checks that it agrees on the rank and size. It is
+/// finalised at exit, never before, and only if this started it. Throws Unavailable or Timeout.
+void start(int rank, int size, double timeout);
+
+/// Values reach every rank of MPI's world, and last as long as the process.
+std::shared_ptr<Store> store();
+
+/// Collective over MPI's world, whose rank 0 is process `first_process`.
+std::unique_ptr<Transport> make_transport(std::shared_ptr<Monitor> monitor,
+                                          std::int32_t first_process);
+
+}  // namespace shardmesh::mpi

@@ -1,0 +1,30 @@
+// Stands in for the MPI transport in a build without Open MPI's headers.
+
+#include "shardmesh/collectives/library_info.h"
+#include "shardmesh/collectives/mpi/mpi_job.h"
+#include "shardmesh/core/error.h"
+
+namespace shardmesh {
+
+LibraryInfo mpi_info() {
+  return {.problem =
+              "shardmesh was built without MPI; install Open MPI's headers (libopenmpi-dev on "
+              "Debian) and build it again, or give initialize a shared directory"};
+}
+
+namespace mpi {
+
+void start(int /*rank*/, int /*size*/, double /*timeout*/) {
+  throw Unavailable(mpi_info().problem);
+}
+
+std::shared_ptr<Store> store() { throw Unavailable(mpi_info().problem); }
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
+std::unique_ptr<Transport> make_transport(std::shared_ptr<Monitor> /*monitor*/,
+                                          std::int32_t /*first_process*/) {
+  throw Unavailable(mpi_info().problem);
+}
+
+}  // namespace mpi
+}  // namespace shardmesh

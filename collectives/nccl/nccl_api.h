@@ -1,0 +1,55 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <span>
+
+#include "shardmesh/collectives/transport.h"
+#include "shardmesh/runtime/shared_library.h"
+
+namespace shardmesh::nccl {
+
+#define SHARDMESH_NCCL_FUNCTIONS(X)                                                               \
+  X(AllGather)                                                                                    \
+  X(AllReduce) X(Broadcast) X(CommAbort) X(CommCount) X(CommCuDevice) X(CommFinalize)             \
+      X(CommGetAsyncError) X(CommInitAll) X(CommInitRankConfig) X(CommUserRank) X(GetErrorString) \
+          X(GetLastError) X(GetUniqueId) X(GetVersion) X(GroupEnd) X(GroupStart) X(Recv)          \
+              X(ReduceScatter) X(Send)
+
+/// NCCL, loaded on first use.
+struct Api {
+  /// Throws Unavailable.
+  static const Api& get();
+
+#define SHARDMESH_DECLARE(name) decltype(&nccl##name) name = nullptr;  // NOLINT(*-parentheses)
+  SHARDMESH_NCCL_FUNCTIONS(SHARDMESH_DECLARE)
+#undef SHARDMESH_DECLARE
+
+  std::string describe(ncclResult_t status) const;
+  /// Throws CommunicationError unless `status` is success.
+  void check(ncclResult_t status) const;
+
+  /// Queues all the wires as one group. `route(wire)` gives the communicator and the peer's rank.
+  template <class Route>
+  ncclResult_t exchange(std::span<const Wire> sends, std::span<const Wire> receives,
+                        Route route) const {
+    ncclResult_t status = GroupStart();
+    const auto post = [&](auto function, const Wire& wire) {
+      if (status != ncclSuccess && status != ncclInProgress) return;
+      const std::pair<ncclComm_t, int> to = route(wire);
+      status = function(wire.data, wire.bytes, ncclUint8, to.second, to.first,
+                        static_cast<cudaStream_t>(wire.queue->stream().stream.handle));
+    };
+    for (const Wire& wire : sends) post(Send, wire);
+    for (const Wire& wire : receives) post(Recv, wire);
+    const ncclResult_t end = GroupEnd();
+    return status == ncclSuccess || status == ncclInProgress ? end : status;
+  }
+
+  SharedLibrary library;
+
+ private:
+  Api();
+};
+
+}  // namespace shardmesh::nccl
