@@ -1,7 +1,5 @@
 // The members of Layout that apply it to a shape.
 
-#include <numeric>
-
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/layout/layout.h"
@@ -11,13 +9,6 @@ namespace shardmesh {
 namespace {
 
 constexpr std::int64_t kUnknown = -1;
-
-/// The size that explicit sizes or segments fix for a dimension, if any.
-std::optional<std::int64_t> fixed_size(const Split& split) {
-  const Dims& parts = split.sizes.empty() ? split.segments : split.sizes;
-  if (parts.empty()) return std::nullopt;
-  return std::accumulate(parts.begin(), parts.end(), std::int64_t{0});
-}
 
 void check_rank(std::string_view operation, const Layout& layout, const Dims& shape) {
   if (!layout.is_single_device() && std::ssize(shape) != layout.rank()) {
@@ -40,7 +31,7 @@ void check_size(std::string_view operation, const Layout& layout, std::int64_t d
         "unsharded",
         operation, dim, layout.summary(), split.to_string());
   }
-  if (const auto fixed = fixed_size(split); fixed && *fixed != size) {
+  if (const auto fixed = split.fixed_size(); fixed && *fixed != size) {
     fail("{}: dimension {} has size {}, but the {} of layout {} add up to {}; make them agree",
          operation, dim, size, split.sizes.empty() ? "segments" : "sizes", layout.summary(),
          *fixed);
@@ -134,7 +125,7 @@ Dims Layout::global_shape_from_local_shape(const Dims& shape) const {
           "state the global shape",
           kOperation, summary(), d);
     }
-    global[d] = fixed_size(s).value_or(shape[d] * pieces);
+    global[d] = s.fixed_size().value_or(shape[d] * pieces);
     if (common_size(*this, d, global[d]) != shape[d]) {
       fail("{}: no tensor has shards that all have shape {} under {}; check dimension {}",
            kOperation, shardmesh::to_string(shape), summary(), d);

@@ -1,6 +1,7 @@
 #include "shardmesh/layout/split.h"
 
 #include <array>
+#include <numeric>
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
@@ -33,6 +34,12 @@ SplitRule parse_split_rule(std::string_view text) {
 
 bool Split::has_default_options() const {
   return rule == SplitRule::kNested && sizes.empty() && block == 1 && segments.empty() && !repeat;
+}
+
+std::optional<std::int64_t> Split::fixed_size() const {
+  const Dims& parts = sizes.empty() ? segments : sizes;
+  if (parts.empty()) return std::nullopt;
+  return std::accumulate(parts.begin(), parts.end(), std::int64_t{0});
 }
 
 void Split::check() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -41,6 +42,8 @@ struct Split {
   void check() const;
   /// Whether only `axes` is set.
   bool has_default_options() const;
+  /// The size of the dimension, if `sizes` or `segments` fix it.
+  std::optional<std::int64_t> fixed_size() const;
   /// The short form: "_", "x*y" or "x(block=128,segments=4096+512+512)".
   std::string to_string() const;
 

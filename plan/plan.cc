@@ -64,6 +64,7 @@ Plan::Plan(const std::vector<Move>& moves, const PlanOptions& options, std::stri
                      .add(options.max_scratch.value_or(-1))
                      .add(options.native_collectives)
                      .add(options.fast_reductions)
+                     .add(options.label)
                      .value();
 }
 

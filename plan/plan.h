@@ -23,6 +23,9 @@ struct PlanOptions {
   bool native_collectives = true;
   /// Lets native reductions round in 16-bit floats and leave replicas unequal in the last bits.
   bool fast_reductions = false;
+  /// Goes into the fingerprint only: anything else that ranks must agree on, such as a hash of the
+  /// tensors' names.
+  std::uint64_t label = 0;
 
   bool operator==(const PlanOptions&) const = default;
 };

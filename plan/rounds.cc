@@ -24,7 +24,7 @@ bool stays_in_place(const Move& move) {
   const Placement& to = move.to.placement;
   if (num_elements(move.shape) == 0) return true;
   if (from.ranks().size() == 1 && from.ranks() == to.ranks()) return true;
-  return from == to && move.from.layout == move.to.layout;
+  return from == to && move.from.layout.portable_hash() == move.to.layout.portable_hash();
 }
 
 }  // namespace

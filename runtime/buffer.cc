@@ -41,6 +41,7 @@ struct Buffer::Grave {
 struct Buffer::Graveyard {
   std::mutex mutex;
   std::list<Grave> graves;
+  std::vector<Block> abandoned;
   std::atomic<bool> occupied{false};
 
   static Graveyard& get() {
@@ -94,6 +95,11 @@ Buffer::Buffer(Memory memory, std::shared_ptr<const void> owner, QueuePtr queue)
 
 Buffer::~Buffer() {
   if (block_.data == nullptr && !block_.owner) return;
+  if (abandoned_) {
+    const std::lock_guard lock(Graveyard::get().mutex);
+    Graveyard::get().abandoned.push_back(std::move(block_));
+    return;
+  }
   // An allocator orders reuse after the work on the block's own stream.
   const auto settled = [&](const QueuePtr& queue) {
     return !queue || (block_.allocator && queue->stream().id == block_.stream.id) || queue->idle();
@@ -138,6 +144,11 @@ void Buffer::lend(const QueuePtr& queue) {
   const bool covered = queue->stream().stream == Stream{};
   const std::lock_guard lock(mutex_);
   lent_ = lent_ || !covered;
+}
+
+void Buffer::abandon() {
+  const std::lock_guard lock(mutex_);
+  abandoned_ = !memory_.is_gpu();
 }
 
 std::uint64_t Buffer::changes() { return change_count; }

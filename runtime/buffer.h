@@ -33,6 +33,10 @@ class Buffer {
   /// Hands the memory to a stream whose later work the library will not see.
   void lend(const QueuePtr& queue);
 
+  /// Never gives host memory back, because a failed transport may still touch it. A GPU's is safe
+  /// once its streams have ended.
+  void abandon();
+
   /// Goes up whenever the streams of any buffer change, so that equal counts mean that repeating
   /// the last `use` calls would do nothing.
   static std::uint64_t changes();
@@ -60,6 +64,7 @@ class Buffer {
   QueuePtr writer_;
   std::vector<QueuePtr> readers_;  // Since the last write, on other streams than the writer's.
   bool lent_ = false;
+  bool abandoned_ = false;
 };
 
 }  // namespace shardmesh

@@ -1,0 +1,208 @@
+#include "shardmesh/device/device.h"
+
+#include <algorithm>
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/device/executable.h"
+#include "shardmesh/device/plan_cache.h"
+#include "shardmesh/runtime/buffer.h"
+
+namespace shardmesh {
+namespace {
+
+/// A whole array as a source or destination that is none of the logical devices.
+Disguise as_lone_array(std::string_view operation, const World& world, const DTensor& array) {
+  const Memory memory = array.form()->components[0].form.memory;
+  return {array.layout(), Placement({world.slot_in(operation, memory, world.self())}), {0}};
+}
+
+Tensor allocate_dense(const Dims& shape, DType dtype, Memory memory, const Resources& resources,
+                      const QueuePtr& queue) {
+  const std::int64_t bytes = std::max<std::int64_t>(num_elements(shape) * size_of(dtype), 1);
+  const auto buffer = std::make_shared<Buffer>(memory, bytes, resources.allocator, queue);
+  return {buffer, buffer->data(), dtype, {shape, dense_strides(shape), memory}, memory.ordinal};
+}
+
+void refuse_capture(std::string_view operation, const Queues& queues) {
+  if (queues.capturing()) {
+    fail(
+        "{}: the stream is capturing a CUDA graph, which could outlive this call's memory; bind a "
+        "Transfer, run it once, and capture its run",
+        operation);
+  }
+}
+
+}  // namespace
+
+Device::Device(const DeviceOptions& options)
+    : resources_(std::make_shared<Resources>()),
+      plans_(std::make_unique<PlanCache>(std::max<std::int64_t>(options.max_cached_plans, 0),
+                                         options.max_cached_plan_bytes)) {
+  if (options.allocator) resources_->allocator = options.allocator;
+}
+
+Device::~Device() = default;
+
+Device& default_device() {
+  static auto* const instance = new Device;  // CUDA may be gone when statics are destroyed.
+  return *instance;
+}
+
+std::vector<DTensor> Device::run(std::string_view operation, std::span<const Request> requests,
+                                 const RelayoutOptions& options) {
+  const std::shared_ptr<const World> world = World::current();
+  const PlanCache::Query query{*world, operation, requests, options.plan};
+  std::shared_ptr<const Executable> executable = plans_->find(query);
+  std::shared_ptr<Executable> fresh;
+  if (!executable) {
+    executable = fresh =
+        std::make_shared<Executable>(world, std::string(operation), requests, options.plan);
+  }
+  const Queues queues(operation, options.streams, executable->memories());
+  refuse_capture(operation, queues);
+  Buffer::collect();
+
+  std::vector<DTensor> results;
+  executable->or_fail_job([&] {
+    Binding binding = executable->bind(requests, *resources_, queues, results);
+    if (fresh) {
+      fresh->compile(binding, Pointers::kSameAlignment);
+      plans_->insert(query, fresh);
+    }
+    binding.use(queues);
+    executable->run(binding, *resources_, queues);
+  });
+  return results;
+}
+
+DTensor Device::empty(const Dims& shape, DType dtype, const Layout& layout,
+                      const Streams& streams) {
+  const Recipe recipe("empty", *World::current(), shape, dtype, layout);
+  const Queues queues("empty", streams, recipe.memories());
+  refuse_capture("empty", queues);
+  Buffer::collect();
+  DTensor tensor = recipe.allocate(resources_->allocator, queues);
+  queues.mark();  // Another stream must wait for the block's earlier uses on this one.
+  return tensor;
+}
+
+DTensor Device::distribute(const Tensor& whole, const Layout& layout,
+                           const RelayoutOptions& options) {
+  constexpr std::string_view kOperation = "distribute";
+  layout.check_shape(kOperation, whole.shape());
+  const auto world = World::current();
+  const auto bound = world->bind(kOperation, layout.mesh());
+  const DTensor source(whole);
+  const Request request{&source,
+                        nullptr,
+                        layout,
+                        options.dtype.value_or(whole.dtype()),
+                        as_lone_array(kOperation, *world, source),
+                        Disguise{layout, bound->own, bound->positions}};
+  return run(kOperation, {&request, 1}, options)[0];
+}
+
+std::vector<Tensor> Device::unpack(const DTensor& tensor) {
+  std::vector<Tensor> components;
+  for (std::size_t c = 0; c < tensor.num_components(); ++c)
+    components.push_back(tensor.component(c));
+  return components;
+}
+
+DTensor Device::relayout(const DTensor& tensor, const Layout& layout,
+                         const RelayoutOptions& options) {
+  return relayout({&tensor, 1}, {&layout, 1}, options)[0];
+}
+
+std::vector<DTensor> Device::relayout(std::span<const DTensor> tensors,
+                                      std::span<const Layout> layouts,
+                                      const RelayoutOptions& options) {
+  return run("relayout", requests_for_layouts("relayout", tensors, layouts, options.dtype),
+             options);
+}
+
+void Device::relayout_into(const DTensor& tensor, const DTensor& out,
+                           const RelayoutOptions& options) {
+  relayout_into({&tensor, 1}, {&out, 1}, options);
+}
+
+void Device::relayout_into(std::span<const DTensor> tensors, std::span<const DTensor> outs,
+                           const RelayoutOptions& options) {
+  run("relayout", requests_for_destinations("relayout", tensors, outs, options.dtype), options);
+}
+
+Tensor Device::gather(const DTensor& tensor) {
+  constexpr std::string_view kOperation = "gather";
+  const auto world = World::current();
+  if (tensor.num_components() == 0) {
+    fail("{}: this process holds no device of mesh {}; relayout the tensor to a mesh that it is in",
+         kOperation, tensor.layout().mesh().summary());
+  }
+  // The destination is one replica in the host memory of each process.
+  std::vector<Slot> slots;
+  std::int64_t own = 0;
+  for (const Rank& rank : world->bind(kOperation, tensor.layout().mesh())->placement.ranks()) {
+    if (!slots.empty() && slots.back().rank.process == rank.process) continue;
+    if (rank.process == world->self()) own = std::ssize(slots);
+    slots.push_back(world->slot_in(kOperation, Memory::host(), rank.process));
+  }
+  const Layout replicas =
+      Layout::replicated(Mesh::local({{"client", std::ssize(slots)}}), std::ssize(tensor.shape()));
+  Tensor whole =
+      allocate_dense(tensor.shape(), tensor.dtype(), Memory::host(), *resources_, nullptr);
+  const DTensor out(whole);
+  const Request request{&tensor,        &out,         replicas,
+                        tensor.dtype(), std::nullopt, Disguise{replicas, Placement(slots), {own}}};
+  run(kOperation, {&request, 1}, {});
+  world->await_verdict();
+  return whole;
+}
+
+Tensor Device::copy(const Tensor& tensor, Memory memory, const Streams& streams) {
+  constexpr std::string_view kOperation = "copy";
+  const auto world = World::current();
+  const Queues queues(kOperation, streams, {memory});
+  refuse_capture(kOperation, queues);
+  Tensor result =
+      allocate_dense(tensor.shape(), tensor.dtype(), memory, *resources_, queues[memory]);
+  const DTensor source(tensor);
+  const DTensor out(result);
+  const Request request{&source,
+                        &out,
+                        out.layout(),
+                        tensor.dtype(),
+                        as_lone_array(kOperation, *world, source),
+                        as_lone_array(kOperation, *world, out)};
+  run(kOperation, {&request, 1}, {.streams = streams});
+  if (!memory.is_gpu()) world->await_verdict();
+  return result;
+}
+
+void Device::synchronize() {
+  World::current()->synchronize();
+  Buffer::collect();
+}
+
+DeviceStats Device::stats() const {
+  const Resources& r = *resources_;
+  DeviceStats stats{.launches = r.launches,
+                    .bytes_written = r.bytes_written,
+                    .exchanges = r.exchanges,
+                    .native_collectives = r.native_collectives,
+                    .messages_sent = r.messages_sent,
+                    .bytes_sent = r.bytes_sent,
+                    .bytes_sent_between_hosts = r.bytes_sent_between_hosts,
+                    .allocator = r.built_in->stats()};
+  plans_->add_stats(stats);
+  return stats;
+}
+
+void Device::reset_peak_memory() { resources_->built_in->reset_peak(); }
+
+void Device::empty_cache() {
+  plans_->clear();
+  Buffer::collect(/*wait=*/true);
+  resources_->built_in->empty_cache();
+}
+
+}  // namespace shardmesh

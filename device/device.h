@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "shardmesh/device/dtensor.h"
+#include "shardmesh/device/options.h"
+
+namespace shardmesh {
+
+class PlanCache;
+struct Request;
+struct Resources;
+
+struct DeviceOptions {
+  /// For results and staging memory. The default is a CachingAllocator of the device's own.
+  std::shared_ptr<Allocator> allocator;
+  std::int64_t max_cached_plans = 1024;
+  std::int64_t max_cached_plan_bytes = std::int64_t{256} << 20;
+};
+
+/// Makes DTensors and moves them. It owns a plan cache, an allocator and counters; tensors do not
+/// depend on it once made. Threads may share it.
+///
+/// Work among GPUs is queued on the given streams and does not block; work that touches host memory
+/// is done on return. Across processes, all that hold a device of either mesh make the same call.
+/// Bad arguments throw InvalidArgument before anything is written or sent.
+class Device {
+ public:
+  explicit Device(const DeviceOptions& options = {});
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  ~Device();
+
+  /// Dense and not initialised.
+  DTensor empty(const Dims& shape, DType dtype, const Layout& layout, const Streams& streams = {});
+
+  /// Copies each local device's shard out of `whole`, which every process has. Sends nothing.
+  DTensor distribute(const Tensor& whole, const Layout& layout,
+                     const RelayoutOptions& options = {});
+
+  /// Joins one component for each local device, with no copy. `shape` may be left out where the
+  /// components fix it, and `dtype` where there is a component.
+  DTensor pack(const std::vector<Tensor>& components, const Layout& layout,
+               const std::optional<Dims>& shape = {}, std::optional<DType> dtype = {});
+  /// Views of the local components.
+  static std::vector<Tensor> unpack(const DTensor& tensor);
+
+  /// The tensor in another layout, on any mesh, in new memory.
+  DTensor relayout(const DTensor& tensor, const Layout& layout,
+                   const RelayoutOptions& options = {});
+  /// A batch, whose tensors share launches and messages.
+  std::vector<DTensor> relayout(std::span<const DTensor> tensors, std::span<const Layout> layouts,
+                                const RelayoutOptions& options = {});
+  /// Writes into `out`, in its layout and dtype.
+  void relayout_into(const DTensor& tensor, const DTensor& out,
+                     const RelayoutOptions& options = {});
+  void relayout_into(std::span<const DTensor> tensors, std::span<const DTensor> outs,
+                     const RelayoutOptions& options = {});
+
+  /// The whole tensor, dense, in the host memory of every process that holds a device of its mesh.
+  Tensor gather(const DTensor& tensor);
+  /// A dense copy, in the host's memory or in the tensor's own.
+  Tensor copy(const Tensor& tensor, Memory memory, const Streams& streams = {});
+
+  /// Waits for all the GPU work that the library has queued, and for the peers' agreement on it.
+  static void synchronize();
+
+  DeviceStats stats() const;
+  void reset_peak_memory();
+  /// Drops the cached plans, and gives cached memory back to the system.
+  void empty_cache();
+
+  /// Plans, or finds the plan, and runs it. For the operations that are built on a Device.
+  std::vector<DTensor> run(std::string_view operation, std::span<const Request> requests,
+                           const RelayoutOptions& options);
+  const std::shared_ptr<Resources>& resources() const { return resources_; }
+
+ private:
+  std::shared_ptr<Resources> resources_;
+  std::unique_ptr<PlanCache> plans_;
+};
+
+/// The Device behind the free functions. It lives until the process ends.
+Device& default_device();
+
+}  // namespace shardmesh

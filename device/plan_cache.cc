@@ -1,0 +1,94 @@
+#include "shardmesh/device/plan_cache.h"
+
+#include <algorithm>
+
+#include "shardmesh/core/hash.h"
+#include "shardmesh/device/executable.h"
+
+namespace shardmesh {
+namespace {
+
+bool same_form(const std::shared_ptr<const DTensorForm>& form, const DTensor* tensor) {
+  if (!form || tensor == nullptr) return !form && tensor == nullptr;
+  return form == tensor->form() || *form == *tensor->form();
+}
+
+}  // namespace
+
+std::uint64_t PlanCache::Query::hash() const {
+  Hasher hasher;
+  hasher.add_text(operation).add(options.max_scratch.value_or(-1));
+  hasher.add(options.native_collectives).add(options.fast_reductions).add(options.label);
+  for (const Request& r : requests) {
+    hasher.add(r.source->form()->hash).add(r.dtype);
+    hasher.add(r.out != nullptr ? r.out->form()->hash : r.layout.hash());
+    if (r.from) hasher.add(r.from->layout.hash()).add(r.from->placement.hash());
+  }
+  return hasher.value();
+}
+
+bool PlanCache::Item::matches(const Request& other) const {
+  return same_form(source, other.source) && same_form(out, other.out) &&
+         request.layout == other.layout && request.dtype == other.dtype &&
+         request.from == other.from && request.to == other.to;
+}
+
+std::shared_ptr<const Executable> PlanCache::find(const Query& query) {
+  const std::uint64_t hash = query.hash();
+  const std::lock_guard lock(mutex_);
+  if (const auto found = by_hash_.find(hash); found != by_hash_.end()) {
+    const Entry& entry = *found->second;
+    if (&entry.executable->world() == &query.world && entry.operation == query.operation &&
+        entry.options == query.options &&
+        std::equal(entry.items.begin(), entry.items.end(), query.requests.begin(),
+                   query.requests.end(), std::mem_fn(&Item::matches))) {
+      ++hits_;
+      by_age_.splice(by_age_.end(), by_age_, found->second);
+      return entry.executable;
+    }
+  }
+  ++misses_;
+  return nullptr;
+}
+
+void PlanCache::insert(const Query& query, std::shared_ptr<const Executable> executable) {
+  Entry entry{query.hash(), std::string(query.operation), query.options, {}, std::move(executable)};
+  for (const Request& r : query.requests) {
+    entry.items.push_back({r.source->form(),
+                           r.out != nullptr ? r.out->form() : nullptr,
+                           {nullptr, nullptr, r.layout, r.dtype, r.from, r.to}});
+  }
+  std::list<Entry> evicted;  // Destroyed after the lock is released.
+  const std::lock_guard lock(mutex_);
+  if (const auto found = by_hash_.find(entry.hash); found != by_hash_.end()) {
+    evict(found->second, evicted);
+  }
+  bytes_ += entry.executable->cost();
+  const auto added = by_age_.insert(by_age_.end(), std::move(entry));
+  by_hash_[added->hash] = added;
+  // The newest stays whatever its cost, so that a loop over one huge batch is planned once.
+  while (std::ssize(by_age_) > most_plans_ || (bytes_ > most_bytes_ && by_age_.size() > 1)) {
+    evict(by_age_.begin(), evicted);
+  }
+}
+
+void PlanCache::evict(std::list<Entry>::iterator entry, std::list<Entry>& evicted) {
+  bytes_ -= entry->executable->cost();
+  by_hash_.erase(entry->hash);
+  evicted.splice(evicted.end(), by_age_, entry);
+}
+
+void PlanCache::clear() {
+  std::list<Entry> evicted;
+  const std::lock_guard lock(mutex_);
+  while (!by_age_.empty()) evict(by_age_.begin(), evicted);
+}
+
+void PlanCache::add_stats(DeviceStats& stats) const {
+  const std::lock_guard lock(mutex_);
+  stats.plan_hits = hits_;
+  stats.plan_misses = misses_;
+  stats.plans_cached = std::ssize(by_age_);
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "shardmesh/device/request.h"
+
+namespace shardmesh {
+
+class Executable;
+class World;
+
+/// Compiled plans, bounded in number and in memory; the least recently used go first. It keeps no
+/// tensor's memory alive. Threads may share it.
+class PlanCache {
+ public:
+  struct Query {
+    const World& world;
+    std::string_view operation;
+    std::span<const Request> requests;
+    const PlanOptions& options;
+
+    std::uint64_t hash() const;
+  };
+
+  PlanCache(std::int64_t most_plans, std::int64_t most_bytes)
+      : most_plans_(most_plans), most_bytes_(most_bytes) {}
+
+  /// Null on a miss.
+  std::shared_ptr<const Executable> find(const Query& query);
+  void insert(const Query& query, std::shared_ptr<const Executable> executable);
+  void clear();
+  void add_stats(DeviceStats& stats) const;
+
+ private:
+  struct Item {
+    std::shared_ptr<const DTensorForm> source;
+    std::shared_ptr<const DTensorForm> out;
+    Request request;  // With null tensors.
+
+    bool matches(const Request& other) const;
+  };
+  struct Entry {
+    std::uint64_t hash;
+    std::string operation;
+    PlanOptions options;
+    std::vector<Item> items;
+    std::shared_ptr<const Executable> executable;
+  };
+  void evict(std::list<Entry>::iterator entry, std::list<Entry>& evicted);
+
+  std::int64_t most_plans_;
+  std::int64_t most_bytes_;
+  mutable std::mutex mutex_;
+  std::list<Entry> by_age_;
+  std::unordered_map<std::uint64_t, std::list<Entry>::iterator> by_hash_;
+  std::int64_t bytes_ = 0;
+  std::int64_t hits_ = 0;
+  std::int64_t misses_ = 0;
+};
+
+}  // namespace shardmesh

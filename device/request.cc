@@ -1,0 +1,61 @@
+#include "shardmesh/device/request.h"
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/device/overlap.h"
+
+namespace shardmesh {
+namespace {
+
+void check_counts(std::string_view operation, std::size_t sources, std::size_t targets,
+                  std::string_view noun) {
+  if (sources != targets) {
+    fail("{}: there are {} tensors and {} {}; give one for each", operation, sources, targets,
+         noun);
+  }
+}
+
+}  // namespace
+
+std::vector<Request> requests_for_layouts(std::string_view operation,
+                                          std::span<const DTensor> sources,
+                                          std::span<const Layout> layouts,
+                                          std::optional<DType> dtype) {
+  check_counts(operation, sources.size(), layouts.size(), "layouts");
+  std::vector<Request> requests;
+  requests.reserve(sources.size());
+  for (std::size_t t = 0; t < sources.size(); ++t) {
+    const DTensor& source = sources[t];
+    // A layout of the wrong rank is refused with the others' faults, when it is planned.
+    const bool fits = layouts[t].rank() == std::ssize(source.shape());
+    requests.push_back({&source, nullptr,
+                        fits ? layouts[t].resolve_matches(source.layout()) : layouts[t],
+                        dtype.value_or(source.dtype())});
+  }
+  return requests;
+}
+
+std::vector<Request> requests_for_destinations(std::string_view operation,
+                                               std::span<const DTensor> sources,
+                                               std::span<const DTensor> destinations,
+                                               std::optional<DType> dtype) {
+  check_counts(operation, sources.size(), destinations.size(), "destinations");
+  std::vector<Request> requests;
+  requests.reserve(sources.size());
+  for (std::size_t t = 0; t < sources.size(); ++t) {
+    const DTensor& out = destinations[t];
+    const auto which = [&] { return sources.size() == 1 ? "" : fmt::format(" {}", t); };
+    if (out.shape() != sources[t].shape()) {
+      fail("{}: source{} has shape {}, but its destination has shape {}; make them equal",
+           operation, which(), to_string(sources[t].shape()), to_string(out.shape()));
+    }
+    if (dtype && *dtype != out.dtype()) {
+      fail("{}: dtype is {}, but destination{} holds {}; leave dtype out", operation, name(*dtype),
+           which(), name(out.dtype()));
+    }
+    requests.push_back({&sources[t], &out, out.layout(), out.dtype()});
+  }
+  check_destinations(operation, sources, destinations);
+  return requests;
+}
+
+}  // namespace shardmesh

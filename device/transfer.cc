@@ -1,0 +1,73 @@
+#include "shardmesh/device/transfer.h"
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/device/executable.h"
+#include "shardmesh/runtime/buffer.h"
+
+namespace shardmesh {
+namespace {
+
+constexpr std::string_view kOperation = "Transfer";
+
+}  // namespace
+
+struct Transfer::State {
+  std::vector<DTensor> sources;
+  std::vector<DTensor> destinations;
+  std::shared_ptr<Resources> resources;
+  std::unique_ptr<Executable> executable;
+  Binding binding;
+
+  std::mutex mutex;
+  // As of the last ordinary run.
+  std::optional<Queues> queues;
+  std::uint64_t buffer_changes = 0;
+};
+
+Transfer::Transfer(std::vector<DTensor> sources, std::vector<DTensor> destinations,
+                   const PlanOptions& options, Device& device)
+    : state_(std::make_unique<State>()) {
+  State& s = *state_;
+  s.sources = std::move(sources);
+  s.resources = device.resources();
+  const std::vector<Request> requests =
+      requests_for_destinations(kOperation, s.sources, destinations, std::nullopt);
+  s.executable =
+      std::make_unique<Executable>(World::current(), std::string(kOperation), requests, options);
+  Buffer::collect();
+  s.executable->or_fail_job([&] {
+    const Queues queues(kOperation, {}, s.executable->memories());
+    s.binding = s.executable->bind(requests, *s.resources, queues, s.destinations);
+    s.executable->compile(s.binding, Pointers::kFixed);
+  });
+}
+
+Transfer::Transfer(Transfer&&) noexcept = default;
+Transfer& Transfer::operator=(Transfer&&) noexcept = default;
+Transfer::~Transfer() = default;
+
+void Transfer::run(const Streams& streams) {
+  State& s = *state_;
+  const std::vector<Memory>& memories = s.executable->memories();
+  Queues queues(kOperation, streams, memories);
+  const std::lock_guard lock(s.mutex);
+  const bool capturing = queues.capturing();
+  if (capturing && (!s.queues || queues.gpus().size() != memories.size())) {
+    fail(
+        "Transfer: only a transfer among GPUs that has already run once can be captured in a CUDA "
+        "graph");
+  }
+  s.executable->or_fail_job([&] {
+    // A repeated run need not visit thousands of buffers to learn that nothing has changed.
+    if (!capturing && (s.queues != queues || s.buffer_changes != Buffer::changes())) {
+      s.buffer_changes = Buffer::changes();
+      s.binding.use(queues);
+      s.queues = queues;
+    }
+    s.executable->run(s.binding, *s.resources, queues);
+  });
+}
+
+std::int64_t Transfer::scratch_bytes() const { return state_->executable->scratch_bytes(); }
+
+}  // namespace shardmesh

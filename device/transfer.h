@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "shardmesh/device/device.h"
+
+namespace shardmesh {
+
+/// A batch of relayouts into existing tensors, planned and bound once, to be run many times. It
+/// keeps the tensors and its staging memory alive. Threads may share it; their runs take turns.
+class Transfer {
+ public:
+  /// Each source is written to the destination of the same index, cast to its dtype. It sends
+  /// nothing. Throws InvalidArgument, or OutOfMemory.
+  Transfer(std::vector<DTensor> sources, std::vector<DTensor> destinations,
+           const PlanOptions& options = {}, Device& device = default_device());
+  Transfer(Transfer&&) noexcept;
+  Transfer& operator=(Transfer&&) noexcept;
+  ~Transfer();
+
+  /// Allocates nothing, unless data passes between one process's CPU and another's GPU. Among GPUs
+  /// it can be captured in a CUDA graph after one ordinary run; the graph must not outlive the
+  /// Transfer, and its replays skip the ranks' agreement check.
+  void run(const Streams& streams = {});
+
+  /// The staging memory that it holds in this process.
+  std::int64_t scratch_bytes() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shardmesh
