@@ -1,0 +1,149 @@
+// Jobs, GPUs and create_mesh.
+
+#include "shardmesh/device/cluster.h"
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/pybind/bindings.h"
+
+namespace shardmesh::python {
+namespace {
+
+/// Calls a store with the interface of torch.distributed's, from any thread.
+class TorchStore final : public Store {
+ public:
+  explicit TorchStore(py::object store) : store_(keep(std::move(store))) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    call([&] { store_->attr("set")(full(key), py::bytes(value)); });
+  }
+
+  // Its `get` would wait for a missing key. Each key has one eraser, so none vanishes in between.
+  std::optional<std::string> get(const std::string& key) override {
+    if (!contains(key)) return std::nullopt;
+    return call([&] { return store_->attr("get")(full(key)).cast<std::string>(); });
+  }
+
+  bool contains(const std::string& key) override {
+    return call([&] { return store_->attr("check")(std::vector{full(key)}).cast<bool>(); });
+  }
+
+  void erase(const std::string& key) override {
+    call([&] { store_->attr("delete_key")(full(key)); });
+  }
+
+ private:
+  static std::string full(const std::string& key) { return "shardmesh." + key; }
+
+  template <class Call>
+  static std::invoke_result_t<Call> call(Call make) {
+    const py::gil_scoped_acquire gil;
+    try {
+      return make();
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      const std::string_view what = error.what();
+      fail<CommunicationError>("the store failed: {}", what.substr(0, what.find('\n')));
+    }
+  }
+
+  std::shared_ptr<py::object> store_;
+};
+
+void start(double timeout, std::optional<int> rank, std::optional<int> size,
+           const py::object& directory, const py::object& store, const py::object& all_gather,
+           const std::optional<py::bytes>& id, const std::optional<std::string>& job,
+           const std::optional<std::map<std::string, int>>& jobs,
+           const std::optional<std::string>& host, std::optional<int> gpu) {
+  JobOptions options{.timeout = timeout,
+                     .rank = rank,
+                     .size = size,
+                     .job = job.value_or(""),
+                     .host = host.value_or(""),
+                     .gpu = gpu};
+  if (id) options.unique_id = *id;
+  if (jobs) options.jobs = *jobs;
+  if (!directory.is_none()) {
+    options.directory = py::module_::import("os").attr("fsencode")(directory).cast<std::string>();
+  }
+  const py::module_ launch = py::module_::import("shardmesh._launch");
+  if (!store.is_none())
+    options.store = std::make_shared<TorchStore>(launch.attr("own_connection")(store));
+  options.launcher_store = [&]() -> std::shared_ptr<Store> {
+    const py::gil_scoped_acquire gil;
+    return std::make_shared<TorchStore>(launch.attr("torch_store")(timeout));
+  };
+  if (!all_gather.is_none()) {
+    options.all_gather = [&](const std::string& bytes) {
+      const py::gil_scoped_acquire gil;
+      return all_gather(py::bytes(bytes)).cast<std::vector<std::string>>();
+    };
+  }
+  without_gil([&] { initialize(options); });
+}
+
+void stop() {
+  const std::optional<std::string> failure = without_gil(shutdown);
+  if (failure) {
+    py::module_::import("warnings")
+        .attr("warn")("shardmesh: " + *failure, py::handle(PyExc_RuntimeWarning));
+  }
+}
+
+Mesh make_mesh(py::handle axes, const std::optional<std::string>& device_type, py::handle devices,
+               const std::optional<std::vector<int>>& clients,
+               const std::optional<std::string>& job, const std::string& name) {
+  constexpr std::string_view kWanted = "a dict of sizes by axis name, or a list of such pairs";
+  const py::object pairs =
+      py::hasattr(axes, "items") ? axes.attr("items")() : py::reinterpret_borrow<py::object>(axes);
+  if (!py::isinstance<py::iterable>(pairs)) refuse_type(axes, "create_mesh: axes", kWanted);
+  std::vector<MeshAxis> list;
+  for (const py::handle pair : pairs) {
+    if (!py::isinstance<py::sequence>(pair) || py::len(pair) != 2 ||
+        !py::isinstance<py::str>(pair[py::int_(0)])) {
+      refuse_type(axes, "create_mesh: axes", kWanted);
+    }
+    list.push_back({pair[py::int_(0)].cast<std::string>(),
+                    to_integer(pair[py::int_(1)], "create_mesh: a size")});
+  }
+  MeshOptions options{
+      .device_type = device_type.value_or(""), .job = job.value_or(""), .name = name};
+  if (!devices.is_none()) options.devices = to_names(devices, "create_mesh: devices");
+  if (clients) options.clients = *clients;
+  if ((!devices.is_none() && options.devices.empty()) || (clients && clients->empty())) {
+    fail("create_mesh: devices or clients is empty; list some, or pass None");
+  }
+  return without_gil([&] { return create_mesh(list, options); });
+}
+
+}  // namespace
+
+void bind_cluster(py::module_& module) {
+  module.def("initialize", &start, "timeout"_a = 300.0, py::kw_only(), "rank"_a = py::none(),
+             "size"_a = py::none(), "directory"_a = py::none(), "store"_a = py::none(),
+             "all_gather"_a = py::none(), "unique_id"_a = py::none(), "job"_a = py::none(),
+             "jobs"_a = py::none(), "host"_a = py::none(), "gpu"_a = py::none(),
+             "Joins the job's other processes. Under torchrun, mpirun and Slurm it needs no "
+             "arguments. timeout is the seconds that any one wait may take.");
+  module.def("shutdown", &stop,
+             "Leaves the job, so that initialize can start afresh. Also runs at exit.");
+  module.def("is_initialized", &is_initialized);
+  module.def("client_id", &client_id, "This process's rank in its job.");
+  module.def("num_clients", &num_clients, "The number of processes in this job.");
+  module.def("job_name", &job_name);
+  module.def(
+      "unique_id", [] { return py::bytes(without_gil(unique_id)); },
+      "Bytes through which GPU jobs can join; pass them to initialize in every process.");
+  module.def("set_logical_gpus", &set_logical_gpus, "count"_a, WithoutGil(),
+             "Gives this process count GPUs, which share its physical ones; 0 undoes it.");
+  module.def("set_nccl_self_send", &set_nccl_self_send, "enabled"_a, WithoutGil(),
+             "For testing: passes data between logical GPUs through NCCL.");
+  module.def("num_gpus", &num_gpus, WithoutGil(), "The GPUs that a mesh can use in this process.");
+  module.def("create_mesh", &make_mesh, "axes"_a, "device_type"_a = py::none(), py::kw_only(),
+             "devices"_a = py::none(), "clients"_a = py::none(), "job"_a = py::none(),
+             "name"_a = "",
+             "A mesh on devices that exist; in a job, across all its clients in order.");
+  // Before the interpreter goes, since the watchdog may be calling a Python store.
+  py::module_::import("atexit").attr("register")(module.attr("shutdown"));
+}
+
+}  // namespace shardmesh::python

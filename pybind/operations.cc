@@ -1,0 +1,281 @@
+// The operations on DTensors.
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/hash.h"
+#include "shardmesh/device/shardmesh.h"
+#include "shardmesh/pybind/bindings.h"
+
+namespace shardmesh::python {
+namespace {
+
+template <class T>
+T to_value(py::handle value, std::string_view operation, const char* role, const char* wanted) {
+  py::detail::make_caster<T> caster;
+  if (value.is_none() || !caster.load(value, false))
+    refuse_type(value, fmt::format("{}: {}", operation, role), wanted);
+  return py::detail::cast_op<const T&>(caster);
+}
+
+/// One DTensor, a list or a dict of them; other arguments and the results take the same structure.
+class Batch {
+ public:
+  Batch(std::string_view operation, py::handle given) : operation_(operation), given_(given) {
+    if (py::isinstance<py::dict>(given)) {
+      // Ranks may have filled their dicts in different orders.
+      const py::module_ builtins = py::module_::import("builtins");
+      keys_ = builtins.attr("sorted")(given, "key"_a = builtins.attr("repr"));
+    }
+    tensors = match<DTensor>(given, "a source", "a DTensor (see distribute and pack)");
+  }
+
+  /// A value for each tensor. With `one_for_all`, a lone value serves a whole list or dict.
+  template <class T>
+  std::vector<T> match(py::handle values, const char* role, const char* wanted,
+                       bool one_for_all = false) const {
+    const auto convert = [&](py::handle value) {
+      return to_value<T>(value, operation_, role, wanted);
+    };
+    if (!keys_ && !is_list(given_)) return {convert(values)};
+    if (one_for_all && py::isinstance<T>(values))
+      return std::vector<T>(tensors.size(), convert(values));
+    if (keys_ ? !py::isinstance<py::dict>(values) : !is_list(values)) {
+      refuse_type(values, fmt::format("{}: what goes with the tensors", operation_),
+                  keys_ ? "a dict" : "a list");
+    }
+    std::vector<T> result;
+    if (!keys_) {
+      for (const py::handle value : values) result.push_back(convert(value));
+      return result;
+    }
+    for (const py::handle key : values.attr("keys")() ^ given_.attr("keys")()) {
+      fail("{}: the key {} is in only one of the dicts; give both the same keys", operation_,
+           py::repr(key).cast<std::string>());
+    }
+    for (const py::handle key : keys_) result.push_back(convert(values[key]));
+    return result;
+  }
+
+  /// Makes ranks disagree if their dicts' keys do.
+  std::uint64_t label() const {
+    return keys_ ? Hasher().add_text(py::repr(keys_).cast<std::string>()).value() : 0;
+  }
+
+  py::object restructure(std::vector<DTensor> results) const {
+    if (!keys_ && !is_list(given_)) return py::cast(std::move(results[0]));
+    const py::list list = py::cast(std::move(results));
+    if (!keys_)
+      return py::isinstance<py::tuple>(given_) ? py::object(py::tuple(list)) : py::object(list);
+    py::dict dict;
+    for (const py::handle key : given_) dict[key] = py::none();
+    for (std::size_t i = 0; i < list.size(); ++i) dict[keys_[py::int_(i)]] = list[i];
+    return dict;
+  }
+
+  std::vector<DTensor> tensors;
+
+ private:
+  static bool is_list(py::handle v) {
+    return py::isinstance<py::list>(v) || py::isinstance<py::tuple>(v);
+  }
+
+  std::string_view operation_;
+  py::handle given_;
+  py::object keys_;
+};
+
+RelayoutOptions to_options(py::handle dtype, py::handle stream, py::handle max_scratch,
+                           bool native_collectives, bool fast_reductions) {
+  return {dtype.is_none() ? std::nullopt : std::optional(to_dtype(dtype)), to_streams(stream),
+          to_plan_options(max_scratch, native_collectives, fast_reductions)};
+}
+
+py::object relayout_batch(py::handle tensors, py::handle layout, py::handle dtype,
+                          const py::object& out, py::handle stream, py::handle max_scratch,
+                          bool native_collectives, bool fast_reductions) {
+  const Batch batch("relayout", tensors);
+  RelayoutOptions options =
+      to_options(dtype, stream, max_scratch, native_collectives, fast_reductions);
+  options.plan.label = batch.label();
+  const std::vector<Layout> layouts =
+      !out.is_none() && layout.is_none()
+          ? std::vector<Layout>()
+          : batch.match<Layout>(layout, "the layout", "a Layout", true);
+  if (out.is_none()) {
+    return batch.restructure(
+        without_gil([&] { return relayout(batch.tensors, layouts, options); }));
+  }
+  const std::vector<DTensor> outs = batch.match<DTensor>(out, "out", "a DTensor");
+  for (std::size_t t = 0; t < std::min({layouts.size(), outs.size(), batch.tensors.size()}); ++t) {
+    if (layouts[t].resolve_matches(batch.tensors[t].layout()) != outs[t].layout()) {
+      fail("relayout: the layout is {}, but out has {}; leave the layout out, or make them equal",
+           layouts[t].to_short_string(), outs[t].layout().to_short_string());
+    }
+  }
+  without_gil([&] { default_device().relayout_into(batch.tensors, outs, options); });
+  return out;
+}
+
+DTensor pack_arrays(py::handle arrays, const Layout& layout, py::handle shape, py::handle dtype,
+                    py::handle stream) {
+  if (!py::isinstance<py::list>(arrays) && !py::isinstance<py::tuple>(arrays)) {
+    refuse_type(arrays, "pack: components", "a list with an array for each local device");
+  }
+  const Streams streams = to_streams(stream);
+  std::vector<Tensor> components;
+  for (const py::handle array : arrays) components.push_back(to_tensor(array, streams, "pack"));
+  return pack(components, layout,
+              shape.is_none() ? std::nullopt : std::optional(to_dims(shape, "pack: shape")),
+              dtype.is_none() ? std::nullopt : std::optional(to_dtype(dtype)));
+}
+
+py::dict stats() {
+  const DeviceStats s = default_device().stats();
+  const std::initializer_list<std::pair<const char*, std::int64_t>> counters = {
+      {"plan_hits", s.plan_hits},
+      {"plan_misses", s.plan_misses},
+      {"plans_cached", s.plans_cached},
+      {"launches", s.launches},
+      {"bytes_written", s.bytes_written},
+      {"exchanges", s.exchanges},
+      {"native_collectives", s.native_collectives},
+      {"messages_sent", s.messages_sent},
+      {"bytes_sent", s.bytes_sent},
+      {"bytes_sent_between_hosts", s.bytes_sent_between_hosts},
+      {"allocations", s.allocator.allocations},
+      {"system_allocations", s.allocator.system_allocations},
+      {"bytes_in_use", s.allocator.bytes_in_use},
+      {"peak_bytes_in_use", s.allocator.peak_bytes_in_use},
+      {"bytes_cached", s.allocator.bytes_cached}};
+  py::dict result;
+  for (const auto& counter : counters) result[counter.first] = counter.second;
+  return result;
+}
+
+std::optional<Reduction> to_reduction(const std::optional<std::string>& op) {
+  return op ? std::optional(parse_reduction(*op)) : std::nullopt;
+}
+
+/// Binds `call(tensor, axes, own..., options)`, whose own arguments `names` describe.
+template <class... Own, class Call, class... Names>
+void bind_collective(py::module_& module, const char* name, const char* doc, Call call,
+                     Names... names) {
+  module.def(
+      name,
+      [call](const DTensor& tensor, py::handle axes, Own... own, py::handle dtype,
+             py::handle stream, py::handle max_scratch, bool native_collectives,
+             bool fast_reductions) {
+        const Axes over = to_names(axes, "axes");
+        const auto options =
+            to_options(dtype, stream, max_scratch, native_collectives, fast_reductions);
+        return without_gil([&] { return call(tensor, over, own..., options); });
+      },
+      "tensor"_a, "axes"_a, names..., py::kw_only(), "dtype"_a = py::none(),
+      "stream"_a = py::none(), "max_scratch"_a = py::none(), "native_collectives"_a = true,
+      "fast_reductions"_a = false, doc);
+}
+
+void bind_collectives(py::module_& module) {
+  using Op = const std::optional<std::string>&;
+  bind_collective<Op>(
+      module, "all_reduce", "Reduces the components along axes, onto all of them.",
+      [](auto& t, auto& axes, Op op, auto& o) { return all_reduce(t, axes, to_reduction(op), o); },
+      "op"_a = py::none());
+  bind_collective<std::int64_t, Op>(
+      module, "reduce_scatter", "Reduces along axes, and splits dim over them.",
+      [](auto& t, auto& axes, auto dim, Op op, auto& o) {
+        return reduce_scatter(t, axes, dim, to_reduction(op), o);
+      },
+      "dim"_a = 0, "op"_a = py::none());
+  bind_collective<>(module, "all_gather", "Stops splitting over axes.",
+                    [](auto& t, auto& axes, auto& o) { return all_gather(t, axes, o); });
+  bind_collective<std::int64_t>(
+      module, "all_to_all", "Moves axes to dimension dim.",
+      [](auto& t, auto& axes, auto dim, auto& o) { return all_to_all(t, axes, dim, o); }, "dim"_a);
+  bind_collective<std::int64_t>(
+      module, "broadcast", "Gives every device along axes the component of member root.",
+      [](auto& t, auto& axes, auto root, auto& o) { return broadcast(t, axes, root, o); },
+      "root"_a = 0);
+  bind_collective<const Dims&>(
+      module, "permute", "Member i along axes sends its component to member targets[i].",
+      [](auto& t, auto& axes, auto& targets, auto& o) { return permute(t, axes, targets, o); },
+      "targets"_a);
+  module.def(
+      "barrier",
+      [](const Mesh& mesh, py::handle axes) {
+        const Axes over = axes.is_none() ? Axes() : to_names(axes, "barrier: axes");
+        without_gil([&] { barrier(mesh, over); });
+      },
+      "mesh"_a, "axes"_a = py::none(),
+      "Waits for the mesh's processes, and for their queued work.");
+}
+
+void bind_transfer(py::module_& module) {
+  py::class_<Transfer>(module, "Transfer",
+                       "Relayouts into existing tensors, planned and bound once.")
+      .def(py::init([](py::handle sources, py::handle destinations, py::handle max_scratch,
+                       bool native_collectives, bool fast_reductions) {
+             const Batch batch("Transfer", sources);
+             const auto outs = batch.match<DTensor>(destinations, "a destination", "a DTensor");
+             PlanOptions options =
+                 to_plan_options(max_scratch, native_collectives, fast_reductions);
+             options.label = batch.label();
+             return without_gil([&] { return Transfer(batch.tensors, outs, options); });
+           }),
+           "sources"_a, "destinations"_a, py::kw_only(), "max_scratch"_a = py::none(),
+           "native_collectives"_a = true, "fast_reductions"_a = false)
+      .def(
+          "run",
+          [](Transfer& self, py::handle stream) {
+            const Streams streams = to_streams(stream);
+            without_gil([&] { self.run(streams); });
+          },
+          "stream"_a = py::none(), "Writes the sources' present values to the destinations.")
+      .def_property_readonly("scratch_bytes", &Transfer::scratch_bytes);
+}
+
+}  // namespace
+
+void bind_operations(py::module_& module) {
+  module.def(
+      "distribute",
+      [](py::handle array, const Layout& layout, py::handle dtype, py::handle stream,
+         py::handle max_scratch) {
+        const RelayoutOptions options = to_options(dtype, stream, max_scratch, true, false);
+        const Tensor whole = to_tensor(array, options.streams, "distribute");
+        return without_gil([&] { return distribute(whole, layout, options); });
+      },
+      "array"_a, "layout"_a, py::kw_only(), "dtype"_a = py::none(), "stream"_a = py::none(),
+      "max_scratch"_a = py::none(), "Copies each local device's shard out of a whole array.");
+  module.def(
+      "empty",
+      [](py::handle shape, py::handle dtype, const Layout& layout, py::handle stream) {
+        const Dims dims = to_dims(shape, "empty: shape");
+        const DType type = to_dtype(dtype);
+        const Streams streams = to_streams(stream);
+        return without_gil([&] { return empty(dims, type, layout, streams); });
+      },
+      "shape"_a, "dtype"_a, "layout"_a, py::kw_only(), "stream"_a = py::none(),
+      "A dense tensor that is not initialised.");
+  module.def("pack", &pack_arrays, "components"_a, "layout"_a, "shape"_a = py::none(),
+             py::kw_only(), "dtype"_a = py::none(), "stream"_a = py::none(),
+             "Joins one array for each local device into a DTensor, with no copy.");
+  module.def("unpack", &unpack, "tensor"_a, "Views of the local components.");
+  module.def(
+      "relayout", &relayout_batch, "tensor"_a, "layout"_a = py::none(), py::kw_only(),
+      "dtype"_a = py::none(), "out"_a = py::none(), "stream"_a = py::none(),
+      "max_scratch"_a = py::none(), "native_collectives"_a = true, "fast_reductions"_a = false,
+      "Copies a tensor, or a list or dict of them as one batch, into any layout on any mesh.");
+  module.def("synchronize", &synchronize, WithoutGil(),
+             "Waits for the library's queued GPU work, and for the other ranks' agreement on it.");
+  module.def("stats", &stats, "This process's counters.");
+  module.def(
+      "reset_peak_memory", [] { default_device().reset_peak_memory(); },
+      "Restarts the peak_bytes_in_use of stats().");
+  module.def(
+      "empty_cache", [] { default_device().empty_cache(); }, WithoutGil(),
+      "Drops cached plans, and gives cached memory back to the system.");
+  bind_transfer(module);
+  bind_collectives(module);
+}
+
+}  // namespace shardmesh::python

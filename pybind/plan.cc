@@ -1,0 +1,102 @@
+// Plan, and plan().
+
+#include "shardmesh/plan/plan.h"
+
+#include <map>
+#include <numeric>
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/limits.h"
+#include "shardmesh/device/cluster.h"
+#include "shardmesh/mesh/device_name.h"
+#include "shardmesh/pybind/bindings.h"
+
+namespace shardmesh::python {
+namespace {
+
+/// Counts the traffic once, when it is first asked for.
+struct PlanReport {
+  Plan plan;
+  std::optional<Traffic> counted;
+
+  const Traffic& traffic() {
+    if (!counted) counted = without_gil([&] { return plan.traffic(); });
+    return *counted;
+  }
+};
+
+std::vector<std::int32_t> to_hosts(py::handle hosts) {
+  std::vector<std::int32_t> numbers;
+  if (hosts.is_none()) return numbers;
+  if (PyIndex_Check(hosts.ptr()) != 0) {
+    const std::int64_t count = to_integer(hosts, "plan: hosts");
+    if (count > 0 && count <= limits::kDevices) numbers.resize(count);
+    std::iota(numbers.begin(), numbers.end(), 0);
+  } else {
+    std::map<std::string, std::int32_t> known;
+    for (const std::string& name : to_names(hosts, "plan: hosts")) {
+      numbers.push_back(known.try_emplace(name, known.size()).first->second);
+    }
+  }
+  if (numbers.empty()) fail("plan: hosts must be a count from 1 to {}, or names", limits::kDevices);
+  return numbers;
+}
+
+PlanReport make_plan(py::handle shape, py::handle dtype, const Layout& source,
+                     const Layout& destination, py::handle max_scratch, py::handle hosts,
+                     bool native_collectives, bool fast_reductions) {
+  const Dims dims = to_dims(shape, "plan: shape");
+  const DType type = to_dtype(dtype);
+  const PlanOptions options = to_plan_options(max_scratch, native_collectives, fast_reductions);
+  const std::vector<std::int32_t> host_numbers = to_hosts(hosts);
+  const auto on_gpus = [](const Layout& l) {
+    return DeviceName{.type = l.mesh().device_type()}.has_type("GPU");
+  };
+  return without_gil([&] {
+    const Topology topology = current_topology(on_gpus(source) || on_gpus(destination));
+    return PlanReport{plan(dims, type, source, destination, options, host_numbers, topology), {}};
+  });
+}
+
+}  // namespace
+
+void bind_plan(py::module_& module) {
+  py::class_<PlanReport>(module, "Plan",
+                         "What a relayout would do. Its figures cover every device.")
+      .def_property_readonly(
+          "bytes_received", [](PlanReport& p) { return p.traffic().bytes_received; },
+          "From other devices, by destination position.")
+      .def_property_readonly(
+          "bytes_sent", [](PlanReport& p) { return p.traffic().bytes_sent; },
+          "To other devices, by source position.")
+      .def_property_readonly("bytes_inside_hosts",
+                             [](PlanReport& p) { return p.traffic().bytes_inside_hosts; })
+      .def_property_readonly("bytes_between_hosts",
+                             [](PlanReport& p) { return p.traffic().bytes_between_hosts; })
+      .def_property_readonly(
+          "bytes_by_hosts", [](PlanReport& p) { return p.traffic().by_hosts; },
+          "By (sending host, receiving host).")
+      .def_property_readonly(
+          "scratch_bytes",
+          [](const PlanReport& p) { return without_gil([&] { return p.plan.scratch_bytes(); }); },
+          "The most staging memory that any rank uses.")
+      .def_property_readonly("rounds", [](const PlanReport& p) { return p.plan.rounds().size(); })
+      .def_property_readonly(
+          "native_collective",
+          [](const PlanReport& p) {
+            return p.plan.native() ? std::optional(name(p.plan.native()->kind)) : std::nullopt;
+          },
+          "The collective of NCCL's or MPI's own that would run, or None.")
+      .def(
+          "__str__", [](const PlanReport& p) { return p.plan.to_string(); }, WithoutGil())
+      .def("__repr__",
+           [](const PlanReport& p) { return fmt::format("<Plan {}>", p.plan.summary()); });
+
+  module.def("plan", &make_plan, "shape"_a, "dtype"_a, "src"_a, "dst"_a, py::kw_only(),
+             "max_scratch"_a = py::none(), "hosts"_a = py::none(), "native_collectives"_a = true,
+             "fast_reductions"_a = false,
+             "Plans a relayout; needs no device. With hosts (a count, or a name for each device), "
+             "every device is taken to be a process.");
+}
+
+}  // namespace shardmesh::python

@@ -1,0 +1,67 @@
+"""What the extension needs to know about other libraries' arrays and dtypes."""
+
+import contextlib
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmesh._errors import ArgumentTypeError, InvalidArgumentError
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat16", "float8")):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+def dtype_name(dtype: Any) -> str:
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    if dtype is not None:
+        with contextlib.suppress(TypeError):
+            return str(np.dtype(dtype).name)
+    raise ArgumentTypeError(f"{dtype!r} is not a dtype; give a name such as 'float32'")
+
+
+def as_plain_numpy(value: Any, operation: str) -> NDArray[Any]:
+    """A NumPy array in native byte order, whose strides are whole elements.
+
+    Where that takes a copy, the copy is read-only: a write to it would not reach `value`.
+    """
+    if isinstance(value, np.ma.MaskedArray):
+        raise InvalidArgumentError(f"{operation}: a mask would be lost; pass array.filled(...)")
+    try:
+        array = np.asarray(memoryview(value) if isinstance(value, bytes) else value)
+    except ValueError as error:
+        raise InvalidArgumentError(f"{operation}: the value is not an array: {error}") from None
+    if array.dtype.kind in "OSUMmT" or array.dtype.names is not None:
+        raise ArgumentTypeError(
+            f"{operation}: {type(value).__name__} of dtype {array.dtype} is not an array of "
+            "numbers; give one from NumPy, or any that supports DLPack"
+        )
+    if not array.dtype.isnative or any(step % max(array.itemsize, 1) for step in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+        array.setflags(write=False)
+    return array
+
+
+def export(array: Any, stream: int | None) -> tuple[object, bool]:
+    """A DLPack capsule that is ready on `stream`, and whether its owner holds it constant."""
+    torch = sys.modules.get("torch")
+    with contextlib.ExitStack() as scope:
+        if torch is not None and isinstance(array, torch.Tensor):
+            # None of these copies an ordinary tensor; DLPack would drop a lazy negation.
+            array = array.detach().resolve_conj().resolve_neg()
+            if array.is_cuda:
+                scope.enter_context(torch.cuda.device(array.device))
+        try:
+            capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
+        except TypeError:
+            capsule = array.__dlpack__(stream=stream)
+    return capsule, type(array).__module__.startswith(("jax", "tensorflow"))

@@ -1,0 +1,48 @@
+"""The exceptions that the library raises."""
+
+import builtins
+
+
+class Error(Exception):
+    """The root of every error of the library."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """The caller's mistake. Nothing was changed or sent."""
+
+
+class ArgumentTypeError(InvalidArgumentError, TypeError):
+    """An argument of the wrong type."""
+
+
+class ParseError(InvalidArgumentError):
+    """Malformed text: `cause` is the fault alone, at byte `offset` of the input."""
+
+    def __init__(self, message: str, cause: str = "", offset: int = 0) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.offset = offset
+
+
+class UnavailableError(Error, RuntimeError):
+    """A GPU, driver or library that the call needs is missing."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """An allocation failed. Inputs are intact."""
+
+
+class DeviceError(Error, RuntimeError):
+    """CUDA reported a failure."""
+
+
+class CommunicationError(Error, RuntimeError):
+    """The job has failed. Later calls that communicate fail at once, until it starts afresh."""
+
+
+class TimeoutError(CommunicationError, builtins.TimeoutError):
+    """A wait passed its deadline."""
+
+
+class DisagreementError(CommunicationError):
+    """Two ranks called different operations."""

@@ -1,0 +1,1 @@
+"""The protobuf messages of meshes and layouts, in `layout_pb2`."""

@@ -1,0 +1,295 @@
+// Mesh, Split and Layout.
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/hash.h"
+#include "shardmesh/core/text.h"
+#include "shardmesh/proto/convert.h"
+#include "shardmesh/pybind/bindings.h"
+
+namespace shardmesh::python {
+namespace {
+
+/// Bytes as they are, or those of a protobuf message of the given name, ours or TensorFlow's.
+std::string proto_bytes(py::handle proto, const std::string& type) {
+  if (py::isinstance<py::bytes>(proto)) return proto.cast<std::string>();
+  if (!py::hasattr(proto, "DESCRIPTOR") ||
+      proto.attr("DESCRIPTOR").attr("name").cast<std::string>() != type + "Proto") {
+    refuse_type(proto, type + ": a lone argument",
+                fmt::format("text, a {0}, a {0}Proto or its bytes", type));
+  }
+  return proto.attr("SerializeToString")().cast<std::string>();
+}
+
+template <class Value>
+py::object as_proto(const Value& value, const char* type) {
+  return py::module_::import("shardmesh.proto.layout_pb2")
+      .attr(type)
+      .attr("FromString")(py::bytes(to_proto(value)));
+}
+
+/// Equality, hashing, pickling and copying, by content.
+template <class Value>
+void bind_value(py::class_<Value>& type, const char* name) {
+  type.def("to_string", &Value::to_string, "The text form: TensorFlow's, where it has one.")
+      .def("to_short_string", &Value::to_short_string, "The short form, which loses nothing.")
+      .def_static("from_string", &Value::parse, "text"_a)
+      .def(
+          "__eq__", [](const Value& a, const Value& b) { return a == b; }, py::is_operator())
+      .def("__hash__", [](const Value& value) { return static_cast<py::ssize_t>(value.hash()); })
+      .def("__repr__",
+           [name](const Value& value) {
+             constexpr std::size_t kLongest = 200;
+             const std::string text = value.to_short_string();
+             if (text.size() > kLongest) return fmt::format("<{} {}>", name, value.summary());
+             return fmt::format("{}({})", name, py::repr(py::str(text)).cast<std::string>());
+           })
+      .def(py::pickle(
+          [](const Value& value) { return py::make_tuple(value.to_string()); },
+          [](const py::tuple& state) { return Value::parse(state[0].cast<std::string>()); }));
+}
+
+Mesh mesh_from_fields(std::string name, const std::vector<std::string>& dim_names,
+                      const py::object& shape, const py::object& global_device_ids,
+                      std::vector<std::string> global_devices, const py::object& local_device_ids,
+                      std::vector<std::string> local_devices, bool use_xla_spmd) {
+  const Dims sizes = to_dims(shape, "Mesh: shape");
+  if (sizes.size() != dim_names.size()) {
+    fail("Mesh: there are {} axis names and {} sizes; give one size for each", dim_names.size(),
+         sizes.size());
+  }
+  std::vector<MeshAxis> axes;
+  for (std::size_t a = 0; a < sizes.size(); ++a) axes.push_back({dim_names[a], sizes[a]});
+  return Mesh({std::move(name), std::move(axes),
+               to_dims(global_device_ids, "Mesh: global_device_ids"), std::move(global_devices),
+               to_dims(local_device_ids, "Mesh: local_device_ids"), std::move(local_devices),
+               use_xla_spmd, ""});
+}
+
+void bind_mesh(py::module_& module) {
+  py::class_<Mesh> mesh(module, "Mesh", "Devices arranged along named axes. Immutable.");
+  mesh.def(py::init<const Mesh&>(), "mesh"_a)
+      .def(py::init([](const py::str& text) { return Mesh::parse(std::string(text)); }),
+           "mesh_str"_a)
+      .def(py::init(
+               [](const py::object& proto) { return mesh_from_proto(proto_bytes(proto, "Mesh")); }),
+           "mesh_proto"_a)
+      .def(py::init(&Mesh::on_single_device), py::kw_only(), "single_device"_a)
+      .def(py::init(&mesh_from_fields), "name"_a, "dim_names"_a, "shape"_a, "global_device_ids"_a,
+           "global_devices"_a, "local_device_ids"_a, "local_devices"_a, "use_xla_spmd"_a)
+      .def_property_readonly("name", &Mesh::name)
+      .def_property_readonly("dim_names", &Mesh::dim_names)
+      .def_property_readonly("size", &Mesh::size)
+      .def_property_readonly("single_device", &Mesh::single_device)
+      .def("as_proto", [](const Mesh& self) { return as_proto(self, "MeshProto"); })
+      .def("shape", &Mesh::shape)
+      .def("contains_dim", &Mesh::contains_dim, "dim_name"_a)
+      .def("__contains__", &Mesh::contains_dim, "dim_name"_a)
+      .def("dim_size", &Mesh::dim_size, "dim_name"_a)
+      .def(
+          "device_location",
+          [](const Mesh& self, py::handle position) {
+            return self.device_location(to_integer(position, "Mesh: position"));
+          },
+          "position"_a, "The coordinate of a position on each axis.")
+      .def("device_type", &Mesh::device_type)
+      .def("global_device_ids", &Mesh::global_device_ids)
+      .def("global_devices", &Mesh::global_devices)
+      .def("local_device_ids", &Mesh::local_device_ids)
+      .def("local_devices", &Mesh::local_devices)
+      .def("local_positions", &Mesh::local_positions, "The position of each local device.")
+      .def("min_global_device_id", &Mesh::min_global_device_id)
+      .def("num_local_devices", &Mesh::num_local_devices)
+      .def("host_mesh", &Mesh::host_mesh, "The same arrangement on the CPUs of the same processes.")
+      .def("is_remote", &Mesh::is_remote)
+      .def("is_single_device", &Mesh::is_single_device)
+      .def("use_xla_spmd", &Mesh::use_xla_spmd);
+  bind_value(mesh, "Mesh");
+}
+
+Dims to_parts(py::handle parts, std::string_view what) {
+  if (parts.is_none()) return {};
+  Dims dims = to_dims(parts, what);
+  if (dims.empty()) fail("{} is empty; give at least one, or None", what);
+  return dims;
+}
+
+py::object from_parts(const Dims& parts) {
+  return parts.empty() ? py::object(py::none()) : to_tuple(parts);
+}
+
+Split make_split(py::handle axes, const std::string& rule, py::handle sizes, py::handle block,
+                 py::handle segments, bool repeat) {
+  Split split{to_names(axes, "Split: axes"),         parse_split_rule(rule),
+              to_parts(sizes, "Split: sizes"),       to_integer(block, "Split: block"),
+              to_parts(segments, "Split: segments"), repeat};
+  split.check();
+  return split;
+}
+
+void bind_split(py::module_& module) {
+  py::class_<Split>(module, "Split", "How one tensor dimension is cut over mesh axes. Immutable.")
+      .def(py::init(&make_split), "axes"_a, py::kw_only(), "rule"_a = "nested",
+           "sizes"_a = py::none(), "block"_a = 1, "segments"_a = py::none(), "repeat"_a = false)
+      .def_property_readonly("axes", [](const Split& s) { return py::tuple(py::cast(s.axes)); })
+      .def_property_readonly("rule", [](const Split& s) { return name(s.rule); })
+      .def_property_readonly("sizes", [](const Split& s) { return from_parts(s.sizes); })
+      .def_readonly("block", &Split::block)
+      .def_property_readonly("segments", [](const Split& s) { return from_parts(s.segments); })
+      .def_readonly("repeat", &Split::repeat)
+      .def(
+          "__eq__", [](const Split& a, const Split& b) { return a == b; }, py::is_operator())
+      .def("__hash__",
+           [](const Split& s) {
+             return static_cast<py::ssize_t>(Hasher().add_text(s.to_string()).value());
+           })
+      .def("__repr__", [](const Split& s) { return fmt::format("<Split {}>", s.to_string()); })
+      .def(py::pickle(
+          [](const Split& s) {
+            return py::make_tuple(s.axes, name(s.rule), from_parts(s.sizes), s.block,
+                                  from_parts(s.segments), s.repeat);
+          },
+          [](const py::tuple& t) {
+            return make_split(t[0], t[1].cast<std::string>(), t[2], t[3], t[4], t[5].cast<bool>());
+          }));
+}
+
+Partial to_partial(py::handle pending) {
+  Partial partial;
+  if (pending.is_none()) return partial;
+  if (!py::isinstance<py::dict>(pending))
+    refuse_type(pending, "Layout: partial", "a dict such as {'x': 'sum'}");
+  partial.axes = to_names(pending, "Layout: partial");
+  const std::vector<std::string> kinds = to_names(pending.attr("values")(), "Layout: partial");
+  for (const std::string& kind : kinds) {
+    partial.reduction = parse_reduction(kind);
+    if (kind != kinds[0]) {
+      fail("Layout: partial mixes {} and {}, whose order would matter; use one kind",
+           quote(kinds[0]), quote(kind));
+    }
+  }
+  return partial;
+}
+
+Layout layout_from_splits(const py::sequence& entries, const Mesh& mesh, py::handle partial) {
+  if (py::isinstance<py::str>(entries))
+    refuse_type(entries, "Layout: splits", "a list with an entry for each dimension");
+  std::vector<Split> splits;
+  for (const py::object entry : entries) {
+    if (py::isinstance<Split>(entry)) {
+      splits.push_back(entry.cast<Split>());
+    } else if (py::isinstance<py::str>(entry)) {
+      splits.push_back(split_from_spec(entry.cast<std::string>()));
+    } else {
+      splits.push_back(entry.is_none() ? Split{} : Split{to_names(entry, "Layout: an entry")});
+    }
+  }
+  return {std::move(splits), mesh, to_partial(partial)};
+}
+
+py::list splits_of(const Layout& layout) {
+  py::list entries;
+  for (const Split& split : layout.splits()) {
+    if (split.wildcard != Wildcard::kNone) {
+      entries.append(split.to_string());
+    } else {
+      entries.append(split.axes.empty() ? py::none()
+                                        : py::cast(split, py::return_value_policy::copy));
+    }
+  }
+  return entries;
+}
+
+py::dict partial_of(const Layout& layout) {
+  py::dict pending;
+  for (const std::string& axis : layout.partial().axes)
+    pending[py::str(axis)] = name(layout.partial().reduction);
+  return pending;
+}
+
+py::list shard_ranges(const Layout& layout, py::handle shape, py::handle position) {
+  py::list dims;
+  for (const auto& ranges : layout.shard_ranges(to_dims(shape, "shard_ranges: shape"),
+                                                to_integer(position, "shard_ranges: position"))) {
+    py::list pairs;
+    for (const Range& range : ranges) pairs.append(py::make_tuple(range.start, range.stop));
+    dims.append(pairs);
+  }
+  return dims;
+}
+
+void bind_layout(py::module_& module) {
+  py::enum_<LayoutType>(module, "LayoutType")
+      .value("STATIC", LayoutType::kStatic)
+      .value("SINGLE_DEVICE", LayoutType::kSingleDevice)
+      .value("PARTED", LayoutType::kParted);
+
+  py::class_<Layout> layout(module, "Layout", "How a tensor lies on a mesh. Immutable.");
+  layout.def(py::init(&layout_from_splits), "splits"_a, "mesh"_a, "partial"_a = py::none())
+      .def(py::init<const Layout&>(), "layout"_a)
+      .def(py::init([](const py::str& text) { return Layout::parse(std::string(text)); }),
+           "layout_str"_a)
+      .def(py::init(&Layout::on_single_device), "mesh"_a)
+      .def(py::init([](const py::object& proto) {
+             return layout_from_proto(proto_bytes(proto, "Layout"));
+           }),
+           "layout_proto"_a)
+      .def(py::init([](LayoutType type, const std::vector<std::string>& specs, const Mesh& mesh) {
+             return Layout::from_specs(specs, mesh, type);
+           }),
+           "type"_a, "sharding_specs"_a, "mesh"_a)
+      .def(py::init(&Layout::replicated), "mesh"_a, "rank"_a)
+      .def(py::init([](const Mesh& mesh, std::int64_t rank, const std::string& batch_dim,
+                       std::int64_t axis) {
+             return Layout::batch_sharded(mesh, batch_dim, rank, axis);
+           }),
+           "mesh"_a, "rank"_a, "batch_dim"_a, "axis"_a)
+      .def_static("replicated", &Layout::replicated, "mesh"_a, "rank"_a)
+      .def_static("batch_sharded", &Layout::batch_sharded, "mesh"_a, "batch_dim"_a, "rank"_a,
+                  "axis"_a = 0)
+      .def_static("inner_sharded", &Layout::inner_sharded, "mesh"_a, "inner_dim"_a, "rank"_a)
+      .def_property_readonly("mesh", [](const Layout& self) { return self.mesh(); })
+      .def_property_readonly("rank", &Layout::rank)
+      .def_property_readonly("type", &Layout::type)
+      .def_property_readonly("splits", &splits_of, "For each dimension, a Split or None.")
+      .def_property_readonly("partial", &partial_of, "The pending reduction, by mesh axis.")
+      .def_property_readonly("sharding_specs", &Layout::sharding_specs,
+                             "TensorFlow's specs; raises if they cannot express the layout.")
+      .def("as_proto", [](const Layout& self) { return as_proto(self, "LayoutProto"); })
+      .def("num_shards", &Layout::num_shards, "idx"_a)
+      .def("is_batch_parallel", &Layout::is_batch_parallel)
+      .def("is_fully_replicated", &Layout::is_fully_replicated)
+      .def("is_single_device", &Layout::is_single_device)
+      .def("to_parted", &Layout::to_parted)
+      .def(
+          "shard_shape",
+          [](const Layout& self, py::handle shape, py::handle position) {
+            return to_tuple(self.shard_shape(to_dims(shape, "shard_shape: shape"),
+                                             to_integer(position, "shard_shape: position")));
+          },
+          "shape"_a, "position"_a)
+      .def("shard_ranges", &shard_ranges, "shape"_a, "position"_a,
+           "For each dimension, the (start, stop) ranges that a position holds, in local order.")
+      .def(
+          "local_shape_from_global_shape",
+          [](const Layout& self, py::handle shape) {
+            return to_tuple(self.local_shape_from_global_shape(to_dims(shape, "global_shape")));
+          },
+          "global_shape"_a, "The shape that all shards have; raises if they differ.")
+      .def(
+          "global_shape_from_local_shape",
+          [](const Layout& self, py::handle shape) {
+            return to_tuple(self.global_shape_from_local_shape(to_dims(shape, "local_shape")));
+          },
+          "local_shape"_a);
+  bind_value(layout, "Layout");
+}
+
+}  // namespace
+
+void bind_values(py::module_& module) {
+  bind_mesh(module);
+  bind_split(module);
+  bind_layout(module);
+}
+
+}  // namespace shardmesh::python

@@ -1,0 +1,38 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import shardmesh as sm
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and sm.num_gpus() == 0:
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _eight_logical_gpus(request):
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    sm.set_logical_gpus(8)
+    yield
+    sm.set_nccl_self_send(False)
+    sm.set_logical_gpus(0)
+
+
+@pytest.fixture(params=["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
+def device_type(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def recorded():
+    """Reads the rows of a file under tests/data."""
+
+    def read(name):
+        lines = (Path(__file__).parent / "data" / name).read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
+    return read
