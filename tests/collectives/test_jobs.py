@@ -1,0 +1,211 @@
+"""Jobs that work: launchers, transports, collectives and hosts."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from named_collectives import check_collectives
+from properties import check_relayout
+from ranks import launched_rank, run_ranks
+
+import shardmesh as sm
+
+gpu = pytest.mark.gpu
+WHOLE = np.arange(24 * 10, dtype=np.float32).reshape(24, 10)
+
+
+def round_trip(device_type="CPU", **mesh_options):
+    mesh = sm.create_mesh({"x": 4}, device_type, **mesh_options)
+    moved = sm.relayout(sm.distribute(WHOLE, sm.Layout(["x", None], mesh)), sm.Layout([None, "x"], mesh))
+    for position, component in zip(mesh.local_positions(), sm.unpack(moved), strict=True):
+        np.testing.assert_array_equal(component.numpy(), WHOLE[:, 3 * position : 3 * position + 3])
+    np.testing.assert_array_equal(moved.numpy(), WHOLE)
+
+
+def properties(device_types, seeds):
+    sm.set_logical_gpus(2)
+    sm.initialize(host=f"host{launched_rank() // 2}")
+    for seed in range(seeds):
+        check_relayout(seed, device_types)
+    backwards = reversed(range(sm.num_clients()))
+    devices = [f"/task:{task}/device:{device_types[-1]}:0" for task in backwards]
+    mesh = sm.create_mesh({"x": 2, "y": sm.num_clients() // 2}, devices=devices)
+    natives = []
+    for rows, dtype, options in [
+        (8, "float32", {}),
+        (8, "int64", {}),
+        (7, "float32", {}),
+        (8, "bfloat16", {"fast_reductions": True}),
+        (8, "float32", {"native_collectives": False}),
+    ]:
+        before = sm.stats()["native_collectives"]
+        check_collectives(mesh, rows, dtype, **options)
+        natives.append(sm.stats()["native_collectives"] - before)
+    return natives
+
+
+@pytest.mark.parametrize(
+    ("launcher", "size", "device_types", "seeds"),
+    [
+        ("mpirun", 4, ["CPU"], 600),
+        ("directory", 4, ["CPU"], 60),
+        pytest.param("torchrun", 4, ["GPU"], 120, marks=gpu),
+        pytest.param("mpirun", 4, ["CPU", "GPU"], 120, marks=gpu),
+        pytest.param("torchrun", 8, ["GPU"], 30, marks=gpu),
+        pytest.param("mpirun", 8, ["GPU"], 30, marks=gpu),
+    ],
+    ids=str,
+)
+def test_property_suite_and_named_collectives(launcher, size, device_types, seeds):
+    on_gpu = "GPU" in device_types
+    results = run_ranks(properties, size, device_types, seeds, launcher=launcher, gpu=on_gpu)
+    # In even float32: all-reduce, reduce-scatter, two all-gathers, two broadcasts and two barriers.
+    # Uneven shards lose the scatter and the gathers. The barriers take no options.
+    expected = [8, 9, 5, 8 if on_gpu else 6, 2] if launcher != "directory" else [0] * 5
+    assert results == [expected] * size
+
+
+def start_twice():
+    seen = []
+    for _ in range(2):
+        sm.initialize()
+        round_trip()
+        seen.append([sm.client_id(), sm.num_clients()])
+        sm.shutdown()
+    return seen
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "torchrun", "slurm"])
+def test_initialize_needs_no_arguments_and_can_start_again(launcher):
+    assert run_ranks(start_twice, 2, launcher=launcher) == [[[0, 2]] * 2, [[1, 2]] * 2]
+
+
+def through_callback(folder, device_type):
+    rank = launched_rank()
+
+    def all_gather(data):
+        Path(folder, f"partial{rank}").write_bytes(data)
+        Path(folder, f"partial{rank}").rename(Path(folder, str(rank)))
+        while not all(Path(folder, str(r)).exists() for r in range(2)):
+            time.sleep(0.01)
+        return [Path(folder, str(r)).read_bytes() for r in range(2)]
+
+    sm.set_logical_gpus(2)
+    sm.initialize(all_gather=all_gather)
+    try:
+        round_trip(device_type)
+    except sm.UnavailableError as error:
+        return str(error)
+    return "moved"
+
+
+def test_a_callback_starts_a_job_that_only_nccl_joins(tmp_path, device_type):
+    on_gpu = device_type == "GPU"
+    results = run_ranks(through_callback, 2, str(tmp_path), device_type, launcher="directory", gpu=on_gpu)
+    assert all(("moved" if on_gpu else "CPU meshes cannot span them") in r for r in results)
+
+
+def two_hosts():
+    sm.initialize(host="ab"[launched_rank() // 2])
+    mesh = sm.create_mesh({"x": 2, "y": 2})
+    figures = []
+    for source, target in [
+        (sm.Layout([("x", "y"), None], mesh), sm.Layout([None, None], mesh)),
+        (sm.Layout([("x", "y"), None], mesh), sm.Layout([None, ("y", "x")], mesh)),
+        (sm.Layout([None, None], mesh, partial={"x": "sum"}), sm.Layout([None, None], mesh)),
+    ]:
+        tensor = sm.distribute(WHOLE, source)
+        before = sm.stats()["bytes_sent_between_hosts"]
+        result = sm.relayout(tensor, target, native_collectives=False)
+        sent = sm.stats()["bytes_sent_between_hosts"] - before
+        np.testing.assert_array_equal(result.numpy(), WHOLE)
+        figures.append([sent, sm.plan(WHOLE.shape, "float32", source, target).bytes_between_hosts])
+    return figures
+
+
+def test_bytes_cross_between_hosts_once_as_the_plan_says():
+    figures = np.array(run_ranks(two_hosts, 4))
+    measured = figures[:, :, 0].sum(axis=0)
+    # Each half of an all-gather crosses once, though both devices of the other host need it.
+    assert measured.tolist() == [WHOLE.nbytes, WHOLE.nbytes // 2, 2 * WHOLE.nbytes]
+    assert (figures[:, :, 1] == measured).all()
+
+
+def groups_apart():
+    sm.initialize()
+    trainers, servers = [sm.create_mesh({"x": 2}, clients=c) for c in ([0, 1], [3, 2])]
+    if sm.client_id() < 2:
+        for _ in range(3):
+            round_trip(clients=[0, 1])
+    source = sm.distribute(WHOLE, sm.Layout(["x", None], trainers))
+    result = sm.relayout(source, sm.Layout([None, "x"], servers))
+    return [component.numpy().tolist() for component in sm.unpack(result)]
+
+
+def test_groups_work_apart_and_then_together():
+    assert run_ranks(groups_apart, 4) == [[], [], [WHOLE[:, 5:].tolist()], [WHOLE[:, :5].tolist()]]
+
+
+def joined_jobs(folder, device_type, by_id):
+    job, rank = [("trainer", 0), ("trainer", 1), ("server", 0)][launched_rank()]
+    jobs = {"trainer": 2, "server": 1}
+    place = {"directory": folder}
+    if by_id:
+        file = Path(folder, "id")
+        if job == "server":
+            Path(folder, "partial").write_bytes(sm.unique_id())
+            Path(folder, "partial").rename(file)
+        while not file.exists():
+            time.sleep(0.01)
+        place = {"unique_id": file.read_bytes()}
+    sm.set_logical_gpus(2)
+    sm.initialize(rank=rank, size=jobs[job], job=job, jobs=jobs, **place)
+    trainers, servers = [sm.create_mesh({"x": 2}, device_type, job=name) for name in jobs]
+    source = sm.distribute(WHOLE, sm.Layout(["x", None], trainers))
+    result = sm.relayout(source, sm.Layout([None, "x"], servers))
+    return sm.client_id(), sm.num_clients(), [c.numpy().tolist() for c in sm.unpack(result)]
+
+
+@pytest.mark.parametrize(
+    ("device_type", "by_id"),
+    [("CPU", False), pytest.param("GPU", False, marks=gpu), pytest.param("GPU", True, marks=gpu)],
+)
+def test_jobs_launched_apart_join(tmp_path, device_type, by_id):
+    results = run_ranks(
+        joined_jobs, 3, str(tmp_path), device_type, by_id, launcher="directory", gpu=device_type == "GPU"
+    )
+    halves = [WHOLE[:, :5].tolist(), WHOLE[:, 5:].tolist()]
+    assert results == [[0, 2, []], [1, 2, []], [0, 1, halves]]
+
+
+def huge_message(device_type):
+    size, period = 2**32 + 4099, 251
+    sm.initialize()
+    here, there = [sm.Layout([None], sm.create_mesh({"x": 1}, device_type, clients=[c])) for c in (0, 1)]
+    pattern = np.tile(np.arange(period, dtype=np.uint8), 2**18)
+    if sm.client_id() == 0:
+        source = sm.pack([np.resize(pattern, size)], here) if device_type == "CPU" else sm.distribute(np.resize(pattern, size), here)
+    else:
+        source = sm.empty((size,), "uint8", here)
+    messages = []
+    for cap in (None, 2**35):
+        before = sm.stats()["exchanges"]
+        result = sm.relayout(source, there, max_scratch=cap)
+        messages.append(sm.stats()["exchanges"] - before)
+        for component in sm.unpack(result):
+            values = component.numpy()
+            for at in range(0, size, len(pattern)):
+                assert np.array_equal(values[at : at + len(pattern)], pattern[: size - at])
+            values[:] = 0  # The next result reuses this memory.
+        result = component = values = None
+    return messages
+
+
+def test_messages_above_four_gibibytes(device_type):
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 14 << 30:
+        pytest.skip("this needs 14 GiB of memory")
+    for in_rounds, at_once in run_ranks(huge_message, 2, device_type, gpu=device_type == "GPU"):
+        assert in_rounds > 16
+        assert at_once == 1

@@ -1,0 +1,124 @@
+"""Runs a test's function on several processes, on loopback, and returns each one's result.
+
+With `gpu`, every rank claims a host of its own to NCCL, which then lets them share one GPU.
+"""
+
+import contextlib
+import inspect
+import json
+import os
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+MPIRUN = [
+    "mpirun",
+    *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
+    *("--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"),
+    *("--mca", "btl_vader_single_copy_mechanism", "none"),
+]
+
+
+def _commands(launcher, size, command, folder, recover):
+    import pytest
+
+    if launcher == "mpirun":
+        if shutil.which("mpirun") is None:
+            pytest.skip("Open MPI is not installed")
+        return [([*MPIRUN, *["--enable-recovery"] * recover, "-n", str(size), *command], {})]
+    if launcher == "torchrun":
+        pytest.importorskip("torch")
+        options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        run = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
+        return [([*run, *options, *command[1:]], {})]
+    if launcher == "slurm":
+        shared = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_SUBMIT_DIR": str(folder)}
+        shared["SLURM_STEP_NUM_TASKS"] = str(size)
+        return [(command, shared | {"SLURM_PROCID": str(rank)}) for rank in range(size)]
+    assert launcher == "directory"
+    shared = {"SHARDMESH_SIZE": str(size), "SHARDMESH_DIRECTORY": str(folder / "store")}
+    return [(command, shared | {"SHARDMESH_RANK": str(rank)}) for rank in range(size)]
+
+
+def _is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def run_ranks(function, size, *args, launcher="mpirun", gpu=False, victim=None, timeout=240):
+    """Calls `function(*args)` on `size` ranks; arguments and results pass as JSON.
+
+    Every rank must return and then exit cleanly, except `victim`, whose result is None.
+    """
+    with tempfile.TemporaryDirectory() as name, open(Path(name) / "log", "w+") as log:
+        folder = Path(name)
+        call = [inspect.getfile(function), function.__name__, json.dumps(args), name]
+        command = [sys.executable, __file__, *call]
+        base = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        if gpu:
+            base |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        else:
+            base |= {"CUDA_VISIBLE_DEVICES": ""}
+        processes = [
+            subprocess.Popen(argv, env=base | env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            for argv, env in _commands(launcher, size, command, folder, victim is not None)
+        ]
+        survivors = [rank for rank in range(size) if rank != victim]
+
+        def pids(ranks):
+            files = [folder / f"pid.{rank}" for rank in ranks]
+            return [int(text) for f in files if f.exists() and (text := f.read_text())]
+
+        def ended():
+            if victim is None or not all((folder / f"result.{r}").exists() for r in survivors):
+                return all(process.poll() is not None for process in processes)
+            return not any(map(_is_running, pids(survivors)))
+
+        deadline = time.monotonic() + timeout
+        while not (in_time := ended()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for pid in filter(_is_running, pids(range(size))):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for process in processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            process.kill()
+        codes = [process.wait() for process in processes]
+        if victim is not None:
+            codes = [codes[rank] for rank in survivors] if len(codes) == size else []
+        log.seek(0)
+        output = log.read()[-6000:]
+        assert in_time, f"some ranks hung:\n{output}"
+        files = [folder / f"result.{rank}" for rank in range(size)]
+        assert all(files[rank].exists() for rank in survivors), f"some ranks failed:\n{output}"
+        assert not any(codes), f"exit codes {codes}:\n{output}"
+        return [json.loads(file.read_text()) if file.exists() else None for file in files]
+
+
+def launched_rank():
+    names = ["SHARDMESH_RANK", "RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"]
+    return next(int(os.environ[name]) for name in names if name in os.environ)
+
+
+def _main(file, name, args, folder):
+    rank = launched_rank()
+    Path(folder, f"pid.{rank}").write_text(str(os.getpid()))
+    os.environ["NCCL_HOSTID"] = f"{Path(folder).name}-{rank}"
+    try:
+        result = runpy.run_path(file)[name](*json.loads(args))
+    except Exception:
+        sys.exit(f"rank {rank}: {traceback.format_exc()}")
+    Path(folder, f"result.{rank}").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
