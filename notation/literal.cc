@@ -1,0 +1,116 @@
+#include "shardmesh/notation/literal.h"
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/limits.h"
+#include "shardmesh/core/text.h"
+
+namespace shardmesh::literal {
+namespace {
+
+bool at_quote(const Scanner& in) {
+  return in.rest().starts_with('"') || in.rest().starts_with('\'');
+}
+
+template <class ReadItem>
+auto read_bracketed(Scanner& in, std::string_view noun, ReadItem read_item) {
+  const std::string_view close = accept_bracket(in);
+  if (close.empty()) in.fail_expecting(fmt::format("a bracket and {}", noun));
+  std::vector<decltype(read_item())> items;
+  read_items(in, close, [&] {
+    if (std::ssize(items) == limits::kDevices) in.fail("this list is too long");
+    items.push_back(read_item());
+  });
+  return items;
+}
+
+}  // namespace
+
+void expect(Scanner& in, std::string_view token) {
+  if (!in.accept_spaced(token)) in.fail_expecting(quote(token));
+}
+
+std::string read_string(Scanner& in, std::string_view noun) {
+  in.skip_spaces();
+  if (!at_quote(in)) in.fail_expecting(fmt::format("{} in quotes", noun));
+  const std::size_t start = in.offset();
+  const std::string_view mark = in.rest().substr(0, 1);
+  const std::string stops = std::string(mark) + '\\';
+  in.accept(mark);
+  std::string text(in.until(stops));
+  while (in.accept("\\") && !in.done()) {
+    // Any other escape would be misread as its letter.
+    if (!at_quote(in) && !in.rest().starts_with('\\')) in.fail("write this character unescaped");
+    text += in.rest()[0];
+    in.accept(in.rest().substr(0, 1));
+    text += in.until(stops);
+  }
+  if (!in.accept(mark)) in.fail_at(start, "this quote is never closed");
+  return text;
+}
+
+std::int64_t read_integer(Scanner& in, std::string_view noun) {
+  return in.accept_spaced("-") ? -in.count(noun) : in.count(noun);
+}
+
+std::string_view read_dotted(Scanner& in) {
+  in.skip_spaces();
+  std::string_view word = in.word();
+  while (!word.empty() && in.accept(".")) word = in.word();
+  return word;
+}
+
+std::string_view read_keyword(Scanner& in) {
+  in.skip_spaces();
+  Scanner ahead = in;
+  const std::string_view word = ahead.word();
+  if (word.empty() || !ahead.accept_spaced("=")) return {};
+  in = ahead;
+  return word;
+}
+
+void skip_value(Scanner& in) {
+  for (std::int64_t depth = 0;;) {
+    in.until("()[]{},'\"");
+    if (in.done()) return;
+    if (at_quote(in)) {
+      read_string(in, "text");
+    } else if (!accept_bracket(in).empty()) {
+      ++depth;
+    } else if (depth == 0) {
+      return;
+    } else if (!in.accept(",")) {
+      in.accept(in.rest().substr(0, 1));
+      --depth;
+    }
+  }
+}
+
+std::string_view accept_bracket(Scanner& in) {
+  if (in.accept_spaced("(")) return ")";
+  if (in.accept_spaced("[")) return "]";
+  if (in.accept_spaced("{")) return "}";
+  return {};
+}
+
+Dims read_counts(Scanner& in, std::string_view noun) {
+  return read_bracketed(in, noun, [&] { return in.count(noun); });
+}
+
+std::vector<std::string> read_strings(Scanner& in, std::string_view noun) {
+  return read_bracketed(in, noun, [&] { return read_string(in, noun); });
+}
+
+std::string spell_string(std::string_view text, char mark) {
+  std::string out(1, mark);
+  for (const char c : text) {
+    if (c == mark || c == '\\') out += '\\';
+    out += c;
+  }
+  return out + mark;
+}
+
+std::string spell_tuple(const std::vector<std::string>& items) {
+  return fmt::format("({}{})", fmt::join(items, ", "), items.size() == 1 ? "," : "");
+}
+
+}  // namespace shardmesh::literal

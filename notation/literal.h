@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardmesh/core/scanner.h"
+#include "shardmesh/core/shape.h"
+
+/// The pieces of Python's and MLIR's syntax that other systems print. All skip spaces.
+namespace shardmesh::literal {
+
+/// Fails unless `token` comes next.
+void expect(Scanner& in, std::string_view token);
+
+/// Text in single or double quotes.
+std::string read_string(Scanner& in, std::string_view noun);
+
+/// An integer, which may be negative.
+std::int64_t read_integer(Scanner& in, std::string_view noun);
+
+/// The last part of a name such as "jax.sharding.PartitionSpec"; may be empty.
+std::string_view read_dotted(Scanner& in);
+
+/// Consumes "name=" and returns the name; else consumes nothing and returns "".
+std::string_view read_keyword(Scanner& in);
+
+/// Consumes one value of any kind, up to the comma or bracket that ends it.
+void skip_value(Scanner& in);
+
+/// Consumes an opening bracket of any kind, and returns the one that closes it; else "".
+std::string_view accept_bracket(Scanner& in);
+
+/// Calls `read_item` for each item between commas, and consumes `close`.
+template <class ReadItem>
+void read_items(Scanner& in, std::string_view close, ReadItem read_item) {
+  while (!in.accept_spaced(close)) {
+    read_item();
+    if (in.accept_spaced(",")) continue;
+    if (!in.accept_spaced(close)) in.fail_expecting("',' or '" + std::string(close) + "'");
+    return;
+  }
+}
+
+/// Whole numbers in brackets of any kind.
+Dims read_counts(Scanner& in, std::string_view noun);
+
+/// Strings in brackets of any kind.
+std::vector<std::string> read_strings(Scanner& in, std::string_view noun);
+
+/// `text` between two `mark`s, with backslashes before marks and backslashes.
+std::string spell_string(std::string_view text, char mark);
+
+/// As Python prints a tuple of these items.
+std::string spell_tuple(const std::vector<std::string>& items);
+
+}  // namespace shardmesh::literal

@@ -1,0 +1,196 @@
+// The parts of torch.h that read and write text.
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/limits.h"
+#include "shardmesh/notation/foreign.h"
+#include "shardmesh/notation/literal.h"
+#include "shardmesh/notation/torch.h"
+
+namespace shardmesh {
+namespace {
+
+using Kind = TorchPlacement::Kind;
+
+TorchPlacement read_shard(Scanner& in, bool strided) {
+  TorchPlacement placement{.kind = Kind::kShard};
+  literal::expect(in, "(");
+  const auto argument = [&](std::string_view noun, std::string_view key, std::string_view alias) {
+    const std::size_t offset = in.offset();
+    const std::string_view found = literal::read_keyword(in);
+    if (!found.empty() && found != key && found != alias) {
+      in.fail_at(offset, fmt::format("expected '{}='", key));
+    }
+    return literal::read_integer(in, noun);
+  };
+  placement.dim = argument("a dimension", "dim", "dim");
+  if (strided) {
+    literal::expect(in, ",");
+    placement.split_factor = argument("a split factor", "sf", "split_factor");
+  }
+  literal::expect(in, ")");
+  return placement;
+}
+
+TorchPlacement read_partial(Scanner& in) {
+  TorchPlacement placement{.kind = Kind::kPartial};
+  if (!in.accept_spaced("(") || in.accept_spaced(")")) return placement;
+  literal::read_keyword(in);
+  const std::size_t offset = in.offset();
+  std::string op(in.word());
+  if (op.empty()) op = literal::read_string(in, "a reduction");
+  placement.reduction = in.validate(offset, [&] { return parse_torch_reduction(op); });
+  literal::expect(in, ")");
+  return placement;
+}
+
+TorchPlacement read_placement(Scanner& in) {
+  // The short spellings run together, as in "RS(0)".
+  if (!in.rest().starts_with("Replicate") && in.accept("R")) return {};
+  const std::size_t offset = in.offset();
+  const std::string_view word = literal::read_dotted(in);
+  if (word == "Shard" || word == "S") return read_shard(in, false);
+  if (word == "_StridedShard" || word == "_S") return read_shard(in, true);
+  if (word == "Partial" || word == "P") return read_partial(in);
+  if (word != "Replicate") {
+    in.fail_at(offset, "expected Shard, _StridedShard, Replicate or Partial; no other converts");
+  }
+  if (in.accept_spaced("(")) literal::expect(in, ")");
+  return {};
+}
+
+std::vector<TorchPlacement> read_placements(Scanner& in) {
+  const std::string_view close = literal::accept_bracket(in);
+  std::vector<TorchPlacement> placements;
+  while (close.empty() ? !in.done() : !in.accept_spaced(close)) {
+    if (in.done()) in.fail_expecting("a closing bracket");
+    if (std::ssize(placements) == limits::kMeshAxes) in.fail("there are too many placements");
+    placements.push_back(read_placement(in));
+    in.accept_spaced(",");
+  }
+  return placements;
+}
+
+/// Collects the arguments of a DeviceMesh's repr, whose order has changed between versions.
+class MeshArguments {
+ public:
+  explicit MeshArguments(Scanner& in) : in_(in), start_(in.offset()) {
+    if (literal::read_dotted(in) != "DeviceMesh") in.fail_at(start_, "expected 'DeviceMesh'");
+    literal::expect(in, "(");
+    literal::read_items(in, ")", [&] { read_argument(); });
+  }
+
+  Mesh mesh() {
+    std::vector<MeshAxis> axes;
+    if (sizes_.empty() || (!names_.empty() && names_.size() != sizes_.size()) ||
+        (!strides_.empty() && strides_.size() != sizes_.size())) {
+      in_.fail_at(start_, "the mesh's sizes, names and strides do not match");
+    }
+    for (std::size_t a = 0; a < sizes_.size(); ++a) {
+      axes.push_back({names_.empty() ? fmt::format("dim{}", a) : names_[a], sizes_[a]});
+    }
+    return in_.validate(start_, [&] {
+      Mesh plain = Mesh::local(axes, type_);
+      if (ranks_.empty() && !strides_.empty()) ranks_ = strided_ranks(plain);
+      return ranks_.empty() ? plain : foreign::numbered_mesh(axes, ranks_, type_);
+    });
+  }
+
+ private:
+  Dims strided_ranks(const Mesh& mesh) const {
+    Dims ranks(mesh.size());
+    for (std::int64_t p = 0; p < mesh.size(); ++p) {
+      const Dims location = mesh.device_location(p);
+      for (std::size_t a = 0; a < location.size(); ++a) {
+        ranks[p] += location[a] * std::min<std::int64_t>(strides_[a], std::int64_t{1} << 31);
+      }
+    }
+    return ranks;
+  }
+
+  void read_argument() {
+    const std::string_view key = literal::read_keyword(in_);
+    if (key == "stride") {
+      strides_ = literal::read_counts(in_, "a stride");
+    } else if (key == "mesh_dim_names") {
+      names_ = literal::read_strings(in_, "an axis name");
+    } else if (in_.accept_spaced("Mesh:") || in_.rest().starts_with('[')) {
+      read_ranks(0);
+    } else if (in_.accept_spaced("(")) {
+      literal::read_items(in_, ")", [&] {
+        if (const auto name = literal::read_keyword(in_); !name.empty()) names_.emplace_back(name);
+        sizes_.push_back(in_.count("an axis size"));
+      });
+    } else {
+      type_ = literal::read_string(in_, "a device type") == "cpu" ? "CPU" : "GPU";
+    }
+  }
+
+  void read_ranks(std::size_t depth) {
+    const std::size_t offset = in_.offset();
+    if (!in_.accept_spaced("[")) return ranks_.push_back(in_.count("a rank"));
+    if (depth == limits::kMeshAxes) in_.fail("these lists are nested too deeply");
+    if (sizes_.size() == depth) sizes_.push_back(0);
+    std::int64_t count = 0;
+    literal::read_items(in_, "]", [&] {
+      read_ranks(depth + 1);
+      ++count;
+    });
+    if (sizes_[depth] != 0 && sizes_[depth] != count) in_.fail_at(offset, "this list is ragged");
+    sizes_[depth] = count;
+  }
+
+  Scanner& in_;
+  std::size_t start_;
+  std::string_view type_ = "CPU";
+  std::vector<std::string> names_;
+  Dims sizes_;
+  Dims strides_;
+  Dims ranks_;
+};
+
+/// Moves to the next `marker`, if there is one.
+bool seek(Scanner& in, std::string_view marker) {
+  const std::size_t distance = in.rest().find(marker);
+  return distance != std::string_view::npos && in.accept(in.rest().substr(0, distance));
+}
+
+}  // namespace
+
+std::string to_string(const std::vector<TorchPlacement>& placements) {
+  std::vector<std::string> items;
+  for (const TorchPlacement& p : placements) {
+    if (p.kind == Kind::kReplicate) {
+      items.emplace_back("Replicate()");
+    } else if (p.kind == Kind::kPartial) {
+      items.push_back(fmt::format("Partial({})", torch_name(p.reduction)));
+    } else if (p.split_factor == 1) {
+      items.push_back(fmt::format("Shard(dim={})", p.dim));
+    } else {
+      items.push_back(fmt::format("_StridedShard(dim={}, sf={})", p.dim, p.split_factor));
+    }
+  }
+  return literal::spell_tuple(items);
+}
+
+Layout parse_torch(std::string_view text, const NotationContext& context) {
+  Scanner in("PyTorch", text);
+  NotationContext own = context;
+  if (seek(in, "DeviceMesh(")) {
+    own.mesh = MeshArguments(in).mesh();
+    in.accept_spaced(",");
+  }
+  if (seek(in, "placements=")) in.accept("placements=");
+  const std::vector<TorchPlacement> placements = read_placements(in);
+  if (text.starts_with("DTensor(")) literal::expect(in, ")");
+  in.expect_end();
+  return from_torch(placements, own);
+}
+
+Mesh parse_torch_mesh(std::string_view text) {
+  Scanner in("PyTorch", text);
+  Mesh mesh = MeshArguments(in).mesh();
+  in.expect_end();
+  return mesh;
+}
+
+}  // namespace shardmesh
