@@ -1,5 +1,7 @@
 #include "shardmesh/proto/convert.h"
 
+#include <google/protobuf/stubs/logging.h>
+
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/proto/layout.pb.h"
@@ -21,6 +23,8 @@ void assign(Repeated* field, const Values& values) {
 
 template <class Message>
 Message parse(std::string_view what, std::string_view bytes) {
+  // Protobuf would print its own complaint about invalid UTF-8, beside the exception.
+  const google::protobuf::LogSilencer silencer;
   Message message;
   if (std::ssize(bytes) > limits::kTextBytes ||
       !message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
