@@ -1,0 +1,240 @@
+#include "shardmesh/plan/plan.h"
+
+#include <algorithm>
+#include <future>
+#include <numeric>
+
+#include "shardmesh/cli/command.h"
+#include "shardmesh/cli/device_table.h"
+#include "shardmesh/cli/input.h"
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/limits.h"
+#include "shardmesh/core/text.h"
+#include "shardmesh/notation/pasted.h"
+#include "shardmesh/picture/cost.h"
+
+namespace shardmesh::cli {
+namespace {
+
+constexpr const char* kDeviceLink = "400GB/s";
+constexpr const char* kHostLink = "50GB/s";
+
+/// A count of hosts, or each device's host.
+std::vector<std::int32_t> read_hosts(const std::string& pasted) {
+  std::string text = unwrap(pasted);
+  std::erase_if(text, [](char c) { return c == '[' || c == ']' || c == '(' || c == ')'; });
+  std::vector<std::int32_t> hosts;
+  for (std::size_t start = 0; start <= text.size();) {
+    const std::size_t stop = std::min(text.find(',', start), text.size());
+    const auto host = parse_integer(unwrap(text.substr(start, stop - start)));
+    if (!host || *host < 0 || *host > limits::kDevices) {
+      fail("--hosts: {} is neither a count, as in 2, nor each device's host, as in 0,0,1,1",
+           quote(pasted));
+    }
+    hosts.push_back(static_cast<std::int32_t>(*host));
+    start = stop + 1;
+  }
+  if (hosts.size() > 1) return hosts;
+  if (hosts[0] == 0) fail("--hosts: there must be at least 1 host");
+  hosts.resize(hosts[0]);
+  std::iota(hosts.begin(), hosts.end(), 0);
+  return hosts;
+}
+
+Plan make_plan(const Arguments& arguments, const Console& console) {
+  NotationContext context = context_argument(arguments, console);
+  const Layout from = layout_from("SRC", load(arguments["SRC"]), context);
+  if (arguments.has("--dst-mesh")) context.mesh = mesh_argument(arguments, "--dst-mesh");
+  if (!context.mesh) context.mesh = from.mesh();
+  const Layout to = layout_from("DST", load(arguments["DST"]), context);
+  PlanOptions options;
+  if (arguments.has("--max-scratch"))
+    options.max_scratch = bytes_argument(arguments, "--max-scratch");
+  return plan(context.shape.value_or(Dims{}), read_dtype(arguments.get("--dtype", "float32")), from,
+              to, options, read_hosts(load(arguments.get("--hosts", "1"))));
+}
+
+std::int64_t speed_argument(const Arguments& arguments, const std::string& name,
+                            const std::string& fallback) {
+  return located(name, arguments.get(name, fallback),
+                 [&](const auto& text) { return read_speed(text, name); });
+}
+
+std::string format_seconds(double seconds) {
+  if (seconds >= 1 || seconds == 0) return fmt::format("{:.4g} s", seconds);
+  return seconds >= 1e-3 ? fmt::format("{:.3g} ms", seconds * 1e3)
+                         : fmt::format("{:.3g} µs", seconds * 1e6);
+}
+
+std::string format_speed(std::int64_t speed) {
+  return fmt::format("{:.4g} GB/s", static_cast<double>(speed) / 1e9);
+}
+
+class Report {
+ public:
+  Report(const Plan& plan, const LinkSpeeds& speeds)
+      : plan_(plan),
+        move_(plan.move(0)),
+        bound_(least_bytes_received(move_)),
+        resident_(most_resident_bytes(move_)),
+        speeds_(speeds) {
+    // Each of these walks every transfer, which takes seconds on thousands of devices.
+    auto steps = std::async([&] { return plan.steps(); });
+    auto scratch = std::async([&] { return plan.scratch_bytes(); });
+    traffic_ = plan.traffic();
+    time_ = estimate_time(traffic_, speeds);
+    steps_ = steps.get();
+    scratch_ = scratch.get();
+  }
+
+  const Traffic& traffic() const { return traffic_; }
+
+  void print_json() const {
+    std::vector<JsonText> hosts;
+    for (const auto& [pair, bytes] : traffic_.by_hosts) {
+      hosts.push_back(
+          JsonText::object({{"from", pair.first}, {"to", pair.second}, {"bytes", bytes}}));
+    }
+    Console::print_json({{"src", move_.from.layout.to_short_string()},
+                         {"dst", move_.to.layout.to_short_string()},
+                         {"shape", move_.shape},
+                         {"dtype", name(move_.from.dtype)},
+                         {"steps", steps_},
+                         {"rounds", plan_.rounds().size()},
+                         {"bytes_sent", traffic_.bytes_sent},
+                         {"bytes_received", traffic_.bytes_received},
+                         {"lower_bound", bound_},
+                         {"bytes_inside_hosts", traffic_.bytes_inside_hosts},
+                         {"bytes_between_hosts", traffic_.bytes_between_hosts},
+                         {"host_traffic", hosts},
+                         {"scratch_bytes", scratch_},
+                         {"peak_bytes", resident_ + scratch_},
+                         {"estimate", JsonText::object({{"seconds", seconds()},
+                                                        {"device_link", speeds_.device},
+                                                        {"host_link", speeds_.host}})}});
+  }
+
+  void print(const Console& console, bool all) const {
+    std::vector<Row> facts = {
+        {"from", move_.from.layout.summary()},
+        {"to", move_.to.layout.summary()},
+        {"tensor",
+         fmt::format("{} {}, {}", name(move_.from.dtype), to_string(move_.shape),
+                     format_bytes(num_elements(move_.shape) * size_of(move_.from.dtype)))}};
+    if (steps_.empty()) facts.push_back({"steps", "none"});
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      facts.push_back({i == 0 ? "steps" : "", fmt::format("{}. {}", i + 1, steps_[i])});
+    }
+    if (plan_.rounds().size() > 1) {
+      facts.push_back({"", fmt::format("in {} rounds, to stay under the cap on scratch",
+                                       plan_.rounds().size())});
+    }
+    facts.insert(
+        facts.end(),
+        {{"traffic", format_bytes(traffic_.total_bytes()) + describe_bound()},
+         {"", fmt::format("{} inside hosts, {} between hosts",
+                          format_bytes(traffic_.bytes_inside_hosts),
+                          format_bytes(traffic_.bytes_between_hosts))},
+         {"memory", fmt::format("at most {} on a device: {} of shards, {} of scratch",
+                                format_bytes(resident_ + scratch_), format_bytes(resident_),
+                                format_bytes(scratch_))},
+         {"estimate", fmt::format("{}, bound by {} links; not measured, and without latency",
+                                  format_seconds(seconds()),
+                                  time_.host_seconds > time_.device_seconds ? "host" : "device")},
+         {"", fmt::format("assumes {} for each device and {} for each host",
+                          format_speed(speeds_.device), format_speed(speeds_.host))}});
+    console.print_facts(facts);
+    print_devices(console, all);
+    if (move_.from.placement.num_hosts() > 1 || move_.to.placement.num_hosts() > 1 ||
+        traffic_.bytes_between_hosts > 0) {
+      Console::print('\n' + to_terminal(traffic_, console.style()));
+    }
+  }
+
+ private:
+  double seconds() const { return std::max(time_.device_seconds, time_.host_seconds); }
+
+  std::string describe_bound() const {
+    if (!bound_) return "; no lower bound is worked out for pending reductions";
+    const std::int64_t least = std::accumulate(bound_->begin(), bound_->end(), std::int64_t{0});
+    if (least == traffic_.total_bytes()) return ", which is the lower bound";
+    return ", against a lower bound of " + format_bytes(least);
+  }
+
+  /// The source's devices, then those that only the destination has.
+  void print_devices(const Console& console, bool all) const {
+    const Placement& from = move_.from.placement;
+    const Placement& to = move_.to.placement;
+    std::vector<Slot> slots = from.slots();
+    for (const Slot& slot : to.slots()) {
+      if (!from.find(slot)) slots.push_back(slot);
+    }
+    const Dims from_numbers = device_numbers(move_.from.layout.mesh());
+    const Dims to_numbers = device_numbers(move_.to.layout.mesh());
+    print_device_table(
+        console, {"device", "host", "sends", "receives", "lower bound"}, std::ssize(slots), all,
+        [&](std::int64_t i) -> Row {
+          const std::optional<std::int64_t> target = to.find(slots[i]);
+          const bool is_source = i < from.size();
+          return {std::to_string(is_source ? from_numbers[i] : to_numbers[target.value_or(0)]),
+                  std::to_string(slots[i].host),
+                  is_source ? format_bytes(traffic_.bytes_sent[i]) : "-",
+                  target ? format_bytes(traffic_.bytes_received[*target]) : "-",
+                  target && bound_ ? format_bytes((*bound_)[*target]) : "-"};
+        });
+  }
+
+  const Plan& plan_;
+  const Move& move_;
+  Traffic traffic_;
+  std::optional<Dims> bound_;
+  std::int64_t resident_;
+  std::int64_t scratch_ = 0;
+  std::vector<std::string> steps_;
+  LinkSpeeds speeds_;
+  TimeEstimate time_;
+};
+
+ExitCode run(const Arguments& arguments, const Console& console) {
+  const LinkSpeeds speeds{speed_argument(arguments, "--device-link", kDeviceLink),
+                          speed_argument(arguments, "--host-link", kHostLink)};
+  const Plan plan = make_plan(arguments, console);
+  const Report report(plan, speeds);
+  if (arguments.has("--svg")) {
+    write_file(arguments["--svg"], to_svg(plan.move(0), report.traffic()));
+    if (arguments["--svg"] == "-") return kSuccess;
+  }
+  if (arguments.has("--json")) {
+    report.print_json();
+  } else {
+    report.print(console, arguments.has("--all"));
+  }
+  return kSuccess;
+}
+
+}  // namespace
+
+Command plan_command() {
+  return {
+      .name = "plan",
+      .summary = "Say what a relayout moves, and what it costs",
+      .parameters = with_context_parameters(
+          {{"SRC", "", "The layout that the tensor has"},
+           {"DST", "", "The layout that it gets; on SRC's mesh if it names none"},
+           {"--shape", "SHAPE", "The tensor's shape", /*required=*/true},
+           {"--dtype", "DTYPE", "The tensor's dtype (default: float32)"},
+           {"--hosts", "HOSTS", "How many hosts share the devices, or each device's (default: 1)"},
+           {"--max-scratch", "SIZE",
+            fmt::format("The cap on staging memory (default: {})",
+                        format_bytes(kDefaultMaxScratch))},
+           {"--device-link", "SPEED", fmt::format("Each device's link (default: {})", kDeviceLink)},
+           {"--host-link", "SPEED", fmt::format("Each host's link (default: {})", kHostLink)},
+           {"--svg", "FILE", "Also write a picture to a file; - prints only that"},
+           {"--all", "", "List every device, however many"},
+           {"--dst-mesh", "MESH", "Like --mesh, for DST alone"}}),
+      .examples = {"'x=8:[x,_]' '[_,x]' --shape 8192,8192 --dtype bf16 --hosts 2",
+                   "'fsdp=8:[fsdp,_]' 'dp=2,tp=4:[_,tp]' --shape 4096x4096 --max-scratch 8MiB"},
+      .run = run};
+}
+
+}  // namespace shardmesh::cli
