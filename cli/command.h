@@ -59,5 +59,6 @@ Command show_command();
 Command check_command();
 Command convert_command();
 Command plan_command();
+Command doctor_command();
 
 }  // namespace shardmesh::cli

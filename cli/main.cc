@@ -23,7 +23,7 @@ Exit status: 0 for success, 1 for invalid input, 2 for wrong usage.)";
 
 std::vector<Command> all_commands() {
   std::vector<Command> commands = {show_command(), check_command(), convert_command(),
-                                   plan_command()};
+                                   plan_command(), doctor_command()};
   for (Command& command : commands) {
     command.parameters.push_back({"--json", "", "Print the result as JSON"});
   }

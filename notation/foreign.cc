@@ -1,7 +1,6 @@
 #include "shardmesh/notation/foreign.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
@@ -75,10 +74,7 @@ Mesh numbered_mesh(std::vector<MeshAxis> axes, const Dims& numbers, std::string_
 
 std::optional<std::int64_t> known_size(const Split& split, std::int64_t dim,
                                        const NotationContext& context) {
-  if (context.shape) return context.shape->at(dim);
-  const Dims& parts = split.sizes.empty() ? split.segments : split.sizes;
-  if (parts.empty()) return std::nullopt;
-  return std::accumulate(parts.begin(), parts.end(), std::int64_t{0});
+  return context.shape ? context.shape->at(dim) : split.fixed_size();
 }
 
 void refuse(std::string_view system, const Layout& layout, std::string_view reason) {

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-COMMANDS = ["show", "check", "convert", "plan"]
+COMMANDS = ["show", "check", "convert", "plan", "doctor"]
 
 
 def on_terminal(cli, *args, **env):
