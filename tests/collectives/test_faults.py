@@ -23,7 +23,10 @@ class Ranks:
         sm.initialize(timeout=timeout)
         self.at_fault = sm.client_id() == CULPRIT
         self.mesh = sm.create_mesh({"x": sm.num_clients()}, device_type)
-        self.rows, self.columns = sm.Layout(["x", None], self.mesh), sm.Layout([None, "x"], self.mesh)
+        self.rows, self.columns = (
+            sm.Layout(["x", None], self.mesh),
+            sm.Layout([None, "x"], self.mesh),
+        )
         self.source = sm.distribute(WHOLE, self.rows)
         np.testing.assert_array_equal(self.move(), WHOLE)
 
@@ -69,8 +72,8 @@ def other_names(job):
 def out_of_memory(job):
     sizes = [0] * sm.num_clients()
     sizes[CULPRIT] = 2**46
-    one = sm.Layout(sm.Mesh(single_device="/job:worker/task:0/device:CPU:0"))
-    endless = [np.broadcast_to(np.uint8(1), (2**46,))] if sm.client_id() == 0 else []
+    one = sm.Layout(sm.Mesh(single_device=f"/job:worker/task:{CULPRIT}/device:CPU:0"))
+    endless = [np.broadcast_to(np.uint8(1), (2**46,))] if job.at_fault else []
     source = sm.pack(endless, one, (2**46,), dtype="uint8")
     sm.relayout(source, sm.Layout([sm.Split("x", sizes=sizes)], job.mesh), max_scratch=2**50)
     sm.barrier(job.mesh)
@@ -96,7 +99,16 @@ def interrupted(job):
 def recoverable_faults(device_type):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     errors = {}
-    for fault in [other_shape, other_dtype, other_layout, other_order, other_names, out_of_memory, interrupted, leaves]:
+    for fault in [
+        other_shape,
+        other_dtype,
+        other_layout,
+        other_order,
+        other_names,
+        out_of_memory,
+        interrupted,
+        leaves,
+    ]:
         job = Ranks(device_type, timeout=120)
         try:
             errors[fault.__name__] = job.error_of(lambda fault=fault, job=job: fault(job))
@@ -118,7 +130,9 @@ def recoverable_faults(device_type):
     ],
 )
 def test_faults_of_live_ranks_are_named_and_the_job_can_restart(launcher, size, device_type):
-    results = run_ranks(recoverable_faults, size, device_type, launcher=launcher, gpu=device_type == "GPU")
+    results = run_ranks(
+        recoverable_faults, size, device_type, launcher=launcher, gpu=device_type == "GPU"
+    )
     for rank, errors in enumerate(results):
         for fault, sides in {
             "other_shape": ["float32 (8, 32)", "float32 (16, 16)"],
@@ -166,7 +180,15 @@ def lost_rank(device_type, fate, timeout):
 def test_a_lost_rank_is_named_and_the_others_exit(launcher, size, device_type, fate):
     on_gpu = device_type == "GPU"
     results = run_ranks(
-        lost_rank, size, device_type, fate, 12 if on_gpu else 3, launcher=launcher, gpu=on_gpu, victim=CULPRIT, timeout=90
+        lost_rank,
+        size,
+        device_type,
+        fate,
+        12 if on_gpu else 3,
+        launcher=launcher,
+        gpu=on_gpu,
+        victim=CULPRIT,
+        timeout=90,
     )
     cause = "rank 2 is alive, but" if fate == "absent" else "rank 2 has been silent"
     for rank, error in enumerate(results):
@@ -209,7 +231,12 @@ def test_a_rank_that_never_arrives_is_reported(launcher, stale, cause):
         ({"PMI_RANK": "0", "PMI_SIZE": "2"}, "nowhere to meet"),
         ({"SLURM_NTASKS": "8"}, "SLURM_PROCID is not"),
         (
-            {"RANK": "0", "WORLD_SIZE": "1", "OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"},
+            {
+                "RANK": "0",
+                "WORLD_SIZE": "1",
+                "OMPI_COMM_WORLD_RANK": "1",
+                "OMPI_COMM_WORLD_SIZE": "2",
+            },
             "mpirun started rank 1 of 2",
         ),
     ],

@@ -18,7 +18,9 @@ WHOLE = np.arange(24 * 10, dtype=np.float32).reshape(24, 10)
 
 def round_trip(device_type="CPU", **mesh_options):
     mesh = sm.create_mesh({"x": 4}, device_type, **mesh_options)
-    moved = sm.relayout(sm.distribute(WHOLE, sm.Layout(["x", None], mesh)), sm.Layout([None, "x"], mesh))
+    moved = sm.relayout(
+        sm.distribute(WHOLE, sm.Layout(["x", None], mesh)), sm.Layout([None, "x"], mesh)
+    )
     for position, component in zip(mesh.local_positions(), sm.unpack(moved), strict=True):
         np.testing.assert_array_equal(component.numpy(), WHOLE[:, 3 * position : 3 * position + 3])
     np.testing.assert_array_equal(moved.numpy(), WHOLE)
@@ -103,7 +105,9 @@ def through_callback(folder, device_type):
 
 def test_a_callback_starts_a_job_that_only_nccl_joins(tmp_path, device_type):
     on_gpu = device_type == "GPU"
-    results = run_ranks(through_callback, 2, str(tmp_path), device_type, launcher="directory", gpu=on_gpu)
+    results = run_ranks(
+        through_callback, 2, str(tmp_path), device_type, launcher="directory", gpu=on_gpu
+    )
     assert all(("moved" if on_gpu else "CPU meshes cannot span them") in r for r in results)
 
 
@@ -174,7 +178,13 @@ def joined_jobs(folder, device_type, by_id):
 )
 def test_jobs_launched_apart_join(tmp_path, device_type, by_id):
     results = run_ranks(
-        joined_jobs, 3, str(tmp_path), device_type, by_id, launcher="directory", gpu=device_type == "GPU"
+        joined_jobs,
+        3,
+        str(tmp_path),
+        device_type,
+        by_id,
+        launcher="directory",
+        gpu=device_type == "GPU",
     )
     halves = [WHOLE[:, :5].tolist(), WHOLE[:, 5:].tolist()]
     assert results == [[0, 2, []], [1, 2, []], [0, 1, halves]]
@@ -183,10 +193,16 @@ def test_jobs_launched_apart_join(tmp_path, device_type, by_id):
 def huge_message(device_type):
     size, period = 2**32 + 4099, 251
     sm.initialize()
-    here, there = [sm.Layout([None], sm.create_mesh({"x": 1}, device_type, clients=[c])) for c in (0, 1)]
+    here, there = [
+        sm.Layout([None], sm.create_mesh({"x": 1}, device_type, clients=[c])) for c in (0, 1)
+    ]
     pattern = np.tile(np.arange(period, dtype=np.uint8), 2**18)
     if sm.client_id() == 0:
-        source = sm.pack([np.resize(pattern, size)], here) if device_type == "CPU" else sm.distribute(np.resize(pattern, size), here)
+        source = (
+            sm.pack([np.resize(pattern, size)], here)
+            if device_type == "CPU"
+            else sm.distribute(np.resize(pattern, size), here)
+        )
     else:
         source = sm.empty((size,), "uint8", here)
     messages = []

@@ -1,0 +1,53 @@
+"""What the benchmarks share: timing, and the rows that they report."""
+
+import dataclasses
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+
+
+@dataclasses.dataclass
+class Row:
+    """One figure, with its goal and whatever it was measured beside."""
+
+    case: str
+    value: float
+    unit: str
+    at_most: float | None = None
+    at_least: float | None = None
+    beside: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def met(self) -> bool:
+        low = self.at_least is not None and self.value < self.at_least
+        return not low and not (self.at_most is not None and self.value > self.at_most)
+
+    def __str__(self) -> str:
+        goal = (
+            f"<= {self.at_most:g}"
+            if self.at_most
+            else f">= {self.at_least:g}"
+            if self.at_least
+            else ""
+        )
+        verdict = "" if not goal else "met" if self.met else "MISSED"
+        beside = ", ".join(f"{name} {value:.3g}" for name, value in self.beside.items())
+        return f"{self.case:<50}{self.value:8.3f} {self.unit:<9}{goal:<8}{verdict:<7}{beside}"
+
+
+def host_seconds(
+    call: Callable[[], object], calls: int, repeats: int = 9, between: Callable[[], object] = int
+) -> float:
+    """The median time of one call, over `repeats` timed loops that follow one untimed loop."""
+    times = []
+    for _ in range(repeats + 1):
+        between()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times[1:])

@@ -1,0 +1,48 @@
+"""Runs the benchmarks, and prints a table. Every result is checked before it counts."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+from pathlib import Path
+
+import common
+
+import shardmesh as sm
+
+SUITES = {
+    "gpu": ("gpu", "run"),
+    "host": ("gpu", "host_cost"),
+    "cpu": ("cpu", "run"),
+    "planning": ("planning", "run"),
+    "ranks": ("between_ranks", "run"),
+}
+NEED_GPU = {"gpu", "host"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; the default is all")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--quick", action="store_true", help="leave out the slowest peers")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"unknown suites: {', '.join(sorted(unknown))}")
+
+    rows: list[common.Row] = []
+    for suite in arguments.suites or SUITES:
+        if suite in NEED_GPU and sm.num_gpus() == 0:
+            print(f"\n{suite}: skipped, there is no GPU")
+            continue
+        print(f"\n{suite}")
+        module, function = SUITES[suite]
+        for row in getattr(importlib.import_module(module), function)(not arguments.quick):
+            print(row, flush=True)
+            rows.append(row)
+    if arguments.json:
+        figures = [dataclasses.asdict(row) | {"met": row.met} for row in rows]
+        arguments.json.write_text(json.dumps(figures, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
