@@ -111,6 +111,10 @@ std::optional<std::string> peel(std::string_view text) {
   if ((text.starts_with("//") || text.starts_with("# ")) && text.find('\n') != kNowhere) {
     return std::string(text.substr(text.find('\n')));
   }
+  for (const std::string_view repr : {"<Layout ", "<Mesh "}) {
+    if (!text.starts_with(repr) || !text.ends_with('>')) continue;
+    return std::string(text.substr(repr.size(), text.size() - repr.size() - 1));
+  }
   const char last = text.back();
   const std::string_view inside = text.substr(1, text.size() - 2);
   if (last == ',' || last == ';') return std::string(text.substr(0, text.size() - 1));

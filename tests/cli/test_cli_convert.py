@@ -86,7 +86,8 @@ def test_proto_as_bytes(cli):
         ('<@mesh, [{"y"}p1, {}], replicated={"x"}>', "x=2,y=4:[y,_]"),
         ('#sdy.sharding<mesh<["a"=2], device_ids=[1, 0]>, [{}, {"a"}]>', "a=2@CPU(1,0):[_,a]"),
         (
-            '{"mesh": {"axes": [{"name": "a", "size": 2}], "device_type": "gpu"}, "splits": [[], "a"]}',
+            '{"mesh": {"axes": [{"name": "a", "size": 2}], "device_type": "gpu"}, '
+            '"splits": [[], "a"]}',
             "a=2@GPU:[_,a]",
         ),
         ('{"splits": ["y", null]}', "x=2,y=4:[y,_]"),

@@ -17,6 +17,7 @@ TF = "sharding_specs:x,unsharded, mesh:|x=2,y=4|*CPU"
         "\u201c{}\u201d",
         "\u00a0{}\u200b",
         "`{}`",
+        "<Layout {}>",
         "# from the log\n// rank 0\n{}",
         "```text\r\n{}\r\n```",
         "Layout.from_string({})",
