@@ -4,6 +4,7 @@
 #include <map>
 
 #include "shardmesh/collectives/nccl/nccl_job.h"
+#include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
 #include "shardmesh/runtime/buffer.h"
@@ -103,7 +104,7 @@ Executable::Executable(std::shared_ptr<const World> world, std::string operation
     : world_(std::move(world)), name_(std::move(operation)) {
   std::vector<Move> moves;
   ComponentIndex components;
-  for (const Request& request : requests) {
+  const auto add = [&](const Request& request) {
     const DTensorForm& source = *request.source->form();
     recipes_.push_back(request.out != nullptr
                            ? nullptr
@@ -118,6 +119,9 @@ Executable::Executable(std::shared_ptr<const World> world, std::string operation
     for (const DTensorForm::Component& component : result.components) {
       bytes_written_ += num_elements(component.form.shape) * size_of(result.dtype);
     }
+  };
+  for (std::size_t t = 0; t < requests.size(); ++t) {
+    for_tensor(t, requests.size(), [&] { add(requests[t]); });
   }
   num_bases_ += components.size();
 

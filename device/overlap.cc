@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
 
 namespace shardmesh {
@@ -120,13 +121,17 @@ void check_destinations(std::string_view operation, std::span<const DTensor> sou
   add_views(destinations, true, views);
   for (const View& view : views) {
     if (view.form->mutability != Mutability::kWritable) {
-      fail("{}: {} is read-only; pack writable memory, or use empty()", operation,
-           describe(view, count));
+      throw BatchError(fmt::format("{}: {} is read-only; pack writable memory, or use empty()",
+                                   operation, describe(view, count)),
+                       {view.tensor});
     }
     if (overlaps_itself(view)) {
-      fail("{}: {} overlaps itself (shape {}, strides {}); use a view with distinct elements",
-           operation, describe(view, count), to_string(view.form->shape),
-           to_string(view.form->strides));
+      throw BatchError(
+          fmt::format(
+              "{}: {} overlaps itself (shape {}, strides {}); use a view with distinct elements",
+              operation, describe(view, count), to_string(view.form->shape),
+              to_string(view.form->strides)),
+          {view.tensor});
     }
   }
   add_views(sources, false, views);
@@ -137,8 +142,12 @@ void check_destinations(std::string_view operation, std::span<const DTensor> sou
   for (auto a = views.begin(); a != views.end(); ++a) {
     for (auto b = a + 1; b != views.end() && b->bytes.start < a->bytes.stop; ++b) {
       if ((a->written || b->written) && share_bytes(*a, *b)) {
-        fail("{}: {} overlaps {}; write to separate memory, such as that of empty()", operation,
-             describe(a->written ? *a : *b, count), describe(a->written ? *b : *a, count));
+        const View& written = a->written ? *a : *b;
+        const View& other = a->written ? *b : *a;
+        throw BatchError(
+            fmt::format("{}: {} overlaps {}; write to separate memory, such as that of empty()",
+                        operation, describe(written, count), describe(other, count)),
+            {written.tensor, other.tensor});
       }
     }
   }

@@ -1,5 +1,6 @@
 #include "shardmesh/device/request.h"
 
+#include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/overlap.h"
 
@@ -43,15 +44,16 @@ std::vector<Request> requests_for_destinations(std::string_view operation,
   requests.reserve(sources.size());
   for (std::size_t t = 0; t < sources.size(); ++t) {
     const DTensor& out = destinations[t];
-    const auto which = [&] { return sources.size() == 1 ? "" : fmt::format(" {}", t); };
-    if (out.shape() != sources[t].shape()) {
-      fail("{}: source{} has shape {}, but its destination has shape {}; make them equal",
-           operation, which(), to_string(sources[t].shape()), to_string(out.shape()));
-    }
-    if (dtype && *dtype != out.dtype()) {
-      fail("{}: dtype is {}, but destination{} holds {}; leave dtype out", operation, name(*dtype),
-           which(), name(out.dtype()));
-    }
+    for_tensor(t, sources.size(), [&] {
+      if (out.shape() != sources[t].shape()) {
+        fail("{}: the source has shape {}, but its destination has shape {}; make them equal",
+             operation, to_string(sources[t].shape()), to_string(out.shape()));
+      }
+      if (dtype && *dtype != out.dtype()) {
+        fail("{}: dtype is {}, but the destination holds {}; leave dtype out", operation,
+             name(*dtype), name(out.dtype()));
+      }
+    });
     requests.push_back({&sources[t], &out, out.layout(), out.dtype()});
   }
   check_destinations(operation, sources, destinations);

@@ -8,6 +8,7 @@
 #include "shardmesh/device/collective_ops.h"
 #include "shardmesh/device/device.h"
 #include "shardmesh/device/transfer.h"
+#include "shardmesh/device/views.h"
 
 namespace shardmesh {
 

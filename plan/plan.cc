@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
 #include "shardmesh/plan/tiling.h"
@@ -81,7 +82,7 @@ std::vector<StagingBound> Plan::share_moves(const std::vector<Move>& moves,
     auto found = std::find_if(candidates.first, candidates.second,
                               [&](const auto& entry) { return moves_[entry.second] == move; });
     if (found == candidates.second) {
-      move.check(operation);
+      for_tensor(bounds.size(), moves.size(), [&] { move.check(operation); });
       found = by_hash.emplace(hash, moves_.size());
       moves_.push_back(move);
       distinct.push_back(staging_bound(move));

@@ -1,5 +1,6 @@
 // The operations on DTensors.
 
+#include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
 #include "shardmesh/device/shardmesh.h"
@@ -60,6 +61,19 @@ class Batch {
     return keys_ ? Hasher().add_text(py::repr(keys_).cast<std::string>()).value() : 0;
   }
 
+  /// Runs `work` without the GIL. An error in some of a dict's tensors starts with their keys.
+  template <class Work>
+  auto run(Work work) const {
+    try {
+      return without_gil(work);
+    } catch (const BatchError& error) {
+      if (!keys_) throw;
+      std::vector<std::string> names;
+      for (const std::size_t t : error.tensors()) names.push_back(py::repr(keys_[py::int_(t)]));
+      fail("{}: {}", fmt::join(names, " and "), error.what());
+    }
+  }
+
   py::object restructure(std::vector<DTensor> results) const {
     if (!keys_ && !is_list(given_)) return py::cast(std::move(results[0]));
     const py::list list = py::cast(std::move(results));
@@ -101,8 +115,7 @@ py::object relayout_batch(py::handle tensors, py::handle layout, py::handle dtyp
           ? std::vector<Layout>()
           : batch.match<Layout>(layout, "the layout", "a Layout", true);
   if (out.is_none()) {
-    return batch.restructure(
-        without_gil([&] { return relayout(batch.tensors, layouts, options); }));
+    return batch.restructure(batch.run([&] { return relayout(batch.tensors, layouts, options); }));
   }
   const std::vector<DTensor> outs = batch.match<DTensor>(out, "out", "a DTensor");
   for (std::size_t t = 0; t < std::min({layouts.size(), outs.size(), batch.tensors.size()}); ++t) {
@@ -111,7 +124,7 @@ py::object relayout_batch(py::handle tensors, py::handle layout, py::handle dtyp
            layouts[t].to_short_string(), outs[t].layout().to_short_string());
     }
   }
-  without_gil([&] { default_device().relayout_into(batch.tensors, outs, options); });
+  batch.run([&] { default_device().relayout_into(batch.tensors, outs, options); });
   return out;
 }
 
@@ -219,7 +232,7 @@ void bind_transfer(py::module_& module) {
              PlanOptions options =
                  to_plan_options(max_scratch, native_collectives, fast_reductions);
              options.label = batch.label();
-             return without_gil([&] { return Transfer(batch.tensors, outs, options); });
+             return batch.run([&] { return Transfer(batch.tensors, outs, options); });
            }),
            "sources"_a, "destinations"_a, py::kw_only(), "max_scratch"_a = py::none(),
            "native_collectives"_a = true, "fast_reductions"_a = false)
@@ -260,6 +273,20 @@ void bind_operations(py::module_& module) {
              py::kw_only(), "dtype"_a = py::none(), "stream"_a = py::none(),
              "Joins one array for each local device into a DTensor, with no copy.");
   module.def("unpack", &unpack, "tensor"_a, "Views of the local components.");
+  module.def(
+      "unfuse",
+      [](const DTensor& tensor, py::handle dim, py::handle sizes) {
+        return unfuse(tensor, to_integer(dim, "unfuse: dim"),
+                      sizes.is_none() ? Dims() : to_dims(sizes, "unfuse: sizes"));
+      },
+      "tensor"_a, "dim"_a, "sizes"_a = py::none(),
+      "Views of a dimension's fused parts: its split's segments or, if it is whole, of sizes.");
+  module.def(
+      "transpose",
+      [](const DTensor& tensor, py::handle order) {
+        return transpose(tensor, order.is_none() ? Dims() : to_dims(order, "transpose: order"));
+      },
+      "tensor"_a, "order"_a = py::none(), "A view with the dimensions reversed, or in this order.");
   module.def(
       "relayout", &relayout_batch, "tensor"_a, "layout"_a = py::none(), py::kw_only(),
       "dtype"_a = py::none(), "out"_a = py::none(), "stream"_a = py::none(),

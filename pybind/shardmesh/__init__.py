@@ -35,6 +35,8 @@ from shardmesh._core import (
     shutdown,
     stats,
     synchronize,
+    transpose,
+    unfuse,
     unique_id,
     unpack,
 )
@@ -105,6 +107,8 @@ __all__ = [
     "shutdown",
     "stats",
     "synchronize",
+    "transpose",
+    "unfuse",
     "unique_id",
     "unpack",
 ]

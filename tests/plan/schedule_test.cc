@@ -242,6 +242,17 @@ TEST(ScheduleTest, LargePiecesTravelAloneAndInOverlappingRounds) {
   }
 }
 
+TEST(ScheduleTest, EqualMovesOfABatchSharePlanning) {
+  Random random(0);
+  Cluster cluster(random);
+  const Move weight = cluster.move({8, 6}, {});
+  const Move bias = cluster.move({6}, {});
+  const Plan plan({weight, bias, weight, weight, bias});
+  std::vector<std::size_t> planned_as(plan.num_tensors());
+  for (std::size_t t = 0; t < planned_as.size(); ++t) planned_as[t] = plan.move_index(t);
+  EXPECT_EQ(planned_as, (std::vector<std::size_t>{0, 1, 0, 0, 1}));
+}
+
 TEST(ScheduleTest, EachDeviceReceivesExactlyWhatItLacks) {
   for (int seed = 0; seed < 500 && !HasFailure(); ++seed) {
     Random random(seed);

@@ -1,0 +1,110 @@
+#include "shardmesh/device/views.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/layout/partition.h"
+
+namespace shardmesh {
+namespace {
+
+std::int64_t to_dim(std::string_view operation, const DTensor& tensor, std::int64_t dim) {
+  const std::int64_t rank = std::ssize(tensor.shape());
+  if (dim < -rank || dim >= rank) {
+    fail("{}: shape {} has no dimension {}; count from 0, or from -1 at the end", operation,
+         to_string(tensor.shape()), dim);
+  }
+  return dim < 0 ? dim + rank : dim;
+}
+
+/// `reshape(c, form)` edits the form of component c, and returns its new start in elements.
+template <class Reshape>
+DTensor view_of(const DTensor& tensor, const Dims& shape, std::vector<Split> splits,
+                Reshape reshape) {
+  std::vector<Tensor> components;
+  std::vector<std::pair<std::int64_t, std::int32_t>> places;
+  for (std::size_t c = 0; c < tensor.num_components(); ++c) {
+    DTensorForm::Component component = tensor.form()->components[c];
+    const std::int64_t start = reshape(c, component.form);
+    const bool empty = num_elements(component.form.shape) == 0;
+    const DTensor::Storage& storage = tensor.storage()[c];
+    void* data = static_cast<char*>(storage.data) + (empty ? 0 : start * size_of(tensor.dtype()));
+    components.emplace_back(storage.buffer, data, tensor.dtype(), std::move(component.form),
+                            component.device_index);
+    places.emplace_back(component.position, component.device_index);
+  }
+  const Layout& old = tensor.layout();
+  return assemble(shape, tensor.dtype(),
+                  Layout(std::move(splits), old.mesh(), old.partial(), old.type()), components,
+                  places);
+}
+
+Dims sizes_of_parts(const DTensor& tensor, std::int64_t dim, const Dims& sizes) {
+  const Split& split = tensor.layout().split(dim);
+  if (!split.axes.empty()) {
+    if (split.segments.empty() || (!sizes.empty() && sizes != split.segments)) {
+      fail(
+          "unfuse: layout {} cuts dimension {} across the parts; lay it out with a Split whose "
+          "segments are their sizes",
+          tensor.layout().summary(), dim);
+    }
+    return split.segments;
+  }
+  std::int64_t rest = tensor.shape()[dim];
+  for (const std::int64_t size : sizes) rest = size < 0 || size > rest ? -1 : rest - size;
+  if (sizes.empty() || rest != 0) {
+    fail("unfuse: dimension {} is whole, and sizes is {}; give sizes that add up to {}", dim,
+         to_string(sizes), tensor.shape()[dim]);
+  }
+  return sizes;
+}
+
+}  // namespace
+
+std::vector<DTensor> unfuse(const DTensor& tensor, std::int64_t dim, const Dims& sizes) {
+  dim = to_dim("unfuse", tensor, dim);
+  const Layout& layout = tensor.layout();
+  Split fused = layout.split(dim);
+  fused.segments = sizes_of_parts(tensor, dim, sizes);
+  const Partition partition(layout.mesh(), fused, tensor.shape()[dim]);
+  std::vector<Split> splits = layout.splits();
+  if (!layout.is_single_device()) splits[dim].segments.clear();
+
+  std::vector<DTensor> parts;
+  Dims shape = tensor.shape();
+  Dims taken(tensor.num_components());
+  for (std::int64_t s = 0; s < partition.num_segments(); ++s) {
+    shape[dim] = partition.segment(s).size();
+    parts.push_back(view_of(tensor, shape, splits, [&](std::size_t c, TensorForm& form) {
+      form.shape[dim] = partition.range(s, partition.piece_of(tensor.position(c))).size();
+      return std::exchange(taken[c], taken[c] + form.shape[dim]) * form.strides[dim];
+    }));
+  }
+  return parts;
+}
+
+DTensor transpose(const DTensor& tensor, const Dims& order) {
+  const std::int64_t rank = std::ssize(tensor.shape());
+  Dims reverse;
+  for (std::int64_t d = rank; d-- > 0;) reverse.push_back(d);
+  Dims dims = order.empty() ? reverse : order;
+  for (std::int64_t& dim : dims) dim = to_dim("transpose", tensor, dim);
+  if (!std::is_permutation(dims.begin(), dims.end(), reverse.begin(), reverse.end())) {
+    fail("transpose: the order is {}, and the shape {}; list each dimension once", to_string(order),
+         to_string(tensor.shape()));
+  }
+  const auto reorder = [&](auto values) {
+    const auto old = values;
+    for (std::size_t d = 0; d < old.size(); ++d) values[d] = old[dims[d]];
+    return values;
+  };
+  return view_of(tensor, reorder(tensor.shape()), reorder(tensor.layout().splits()),
+                 [&](std::size_t /*c*/, TensorForm& form) {
+                   form.shape = reorder(form.shape);
+                   form.strides = reorder(form.strides);
+                   return 0;
+                 });
+}
+
+}  // namespace shardmesh
