@@ -9,6 +9,7 @@
 #include "shardmesh/core/limits.h"
 #include "shardmesh/device/cluster.h"
 #include "shardmesh/mesh/device_name.h"
+#include "shardmesh/picture/picture.h"
 #include "shardmesh/pybind/bindings.h"
 
 namespace shardmesh::python {
@@ -23,6 +24,7 @@ struct PlanReport {
     if (!counted) counted = without_gil([&] { return plan.traffic(); });
     return *counted;
   }
+  std::string picture() { return to_svg(plan.move(0), traffic()); }
 };
 
 std::vector<std::int32_t> to_hosts(py::handle hosts) {
@@ -87,6 +89,8 @@ void bind_plan(py::module_& module) {
             return p.plan.native() ? std::optional(name(p.plan.native()->kind)) : std::nullopt;
           },
           "The collective of NCCL's or MPI's own that would run, or None.")
+      .def("to_svg", &PlanReport::picture, "A picture of both layouts and of the traffic.")
+      .def("_repr_svg_", &PlanReport::picture)
       .def(
           "__str__", [](const PlanReport& p) { return p.plan.to_string(); }, WithoutGil())
       .def("__repr__",

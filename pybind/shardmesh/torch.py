@@ -1,0 +1,400 @@
+"""PyTorch's DeviceMesh, placements and DTensors, to and from shardmesh's."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import shardmesh as sm
+from shardmesh import _core, _names
+
+__all__ = [
+    "from_device_mesh",
+    "from_dtensor",
+    "from_placements",
+    "from_state_dict",
+    "initialize",
+    "redistribute",
+    "redistribute_state_dict",
+    "to_device_mesh",
+    "to_dtensor",
+    "to_placements",
+    "to_state_dict",
+]
+
+Order: TypeAlias = Literal["fully_shard"] | None
+"""What `_StridedShard` means on the uneven sizes where PyTorch has two meanings."""
+
+_DEVICE_TYPES = {"cpu": "CPU", "cuda": "GPU"}
+# By DeviceMesh, and then by this process's place in the job.
+_meshes: weakref.WeakKeyDictionary[DeviceMesh, dict[object, sm.Mesh]] = weakref.WeakKeyDictionary()
+
+
+def initialize(timeout: float = 300.0, **options: Any) -> None:
+    """`shardmesh.initialize` with the default process group's ranks and store.
+
+    Call it after `init_process_group` and, on GPUs, `torch.cuda.set_device`.
+    """
+    if not dist.is_initialized():
+        raise sm.InvalidArgumentError(
+            "initialize: there is no process group; call torch.distributed.init_process_group first"
+        )
+    if not options.keys() & {"directory", "store", "all_gather", "unique_id"}:
+        options["store"] = dist.distributed_c10d._get_default_store()
+    if torch.cuda.is_initialized():
+        options.setdefault("gpu", torch.cuda.current_device())
+    sm.initialize(timeout, rank=dist.get_rank(), size=dist.get_world_size(), **options)
+
+
+def from_device_mesh(device_mesh: DeviceMesh) -> sm.Mesh:
+    """The same ranks on the same axes. Unnamed axes become "dim0", "dim1" and so on."""
+    size = dist.get_world_size()
+    _names.check_job("shardmesh.torch", dist.get_rank(), size, "call shardmesh.torch.initialize()")
+    device_type = _DEVICE_TYPES.get(device_mesh.device_type)
+    if device_type is None:
+        raise sm.InvalidArgumentError(
+            f"from_device_mesh: the mesh is on {device_mesh.device_type!r}; use 'cpu' or 'cuda'"
+        )
+    # In a job, each process calls its one GPU number 0.
+    index = torch.cuda.current_device() if device_type == "GPU" and size == 1 else 0
+    known, key = _meshes.setdefault(device_mesh, {}), (sm.job_name(), sm.client_id(), size, index)
+    if key not in known:
+        names = device_mesh.mesh_dim_names or [f"dim{i}" for i in range(device_mesh.ndim)]
+        ranks = device_mesh.mesh.flatten().tolist()
+        known[key] = sm.create_mesh(
+            list(zip(names, device_mesh.shape, strict=True)),
+            devices=[_names.device_name(rank, device_type, index) for rank in ranks],
+        )
+    return known[key]
+
+
+def to_device_mesh(mesh: sm.Mesh) -> DeviceMesh:
+    """A new DeviceMesh. It makes process groups, so every rank calls it."""
+    return DeviceMesh(
+        "cpu" if mesh.device_type().upper() == "CPU" else "cuda",
+        torch.tensor(_ranks(mesh, "to_device_mesh")).view(mesh.shape()),
+        mesh_dim_names=tuple(mesh.dim_names),
+    )
+
+
+def from_placements(
+    placements: Iterable[Placement],
+    mesh: DeviceMesh | sm.Mesh,
+    shape: Sequence[int],
+    *,
+    order: Order = None,
+) -> sm.Layout:
+    """The layout that places a tensor of this shape as the placements do."""
+    own = mesh if isinstance(mesh, sm.Mesh) else from_device_mesh(mesh)
+    return _core.from_torch(own, [_plain(placement) for placement in placements], shape, order)
+
+
+def to_placements(
+    layout: sm.Layout, shape: Sequence[int], *, order: Order = None
+) -> tuple[Placement, ...]:
+    """One placement for each mesh axis. Raises, saying why, if there are none that agree."""
+    return tuple(_placement(*plain) for plain in _core.to_torch(layout, shape, order))
+
+
+def from_dtensor(tensor: DTensor, *, order: Order = None) -> sm.DTensor:
+    """A view of the same memory, outside autograd."""
+    if not isinstance(tensor, DTensor):
+        raise sm.ArgumentTypeError(
+            f"from_dtensor: expected PyTorch's DTensor, not {type(tensor).__name__}; use "
+            "shardmesh.distribute for a whole tensor"
+        )
+    return _pack(_local(tensor), _layout_of(tensor, order), tensor.shape)
+
+
+def to_dtensor(tensor: sm.DTensor, device_mesh: DeviceMesh, *, order: Order = None) -> DTensor:
+    """A view of the same memory. `device_mesh` has the ranks of the tensor's mesh."""
+    _check_same_ranks(tensor.layout.mesh, device_mesh)
+    placements = to_placements(tensor.layout, tensor.shape, order=order)
+    if components := sm.unpack(tensor):
+        local = torch.from_dlpack(components[0])
+    else:
+        local = torch.empty(0, dtype=getattr(torch, tensor.dtype), device=device_mesh.device_type)
+    return _wrap(local, device_mesh, placements, tensor.shape)
+
+
+def redistribute(
+    tensor: DTensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Placement] | None = None,
+    *,
+    async_op: bool = False,
+    forward_dtype: torch.dtype | None = None,
+    backward_dtype: torch.dtype | None = None,
+    order: Order = None,
+    max_scratch: int | None = None,
+) -> DTensor:
+    """`DTensor.redistribute`, to any mesh, with autograd. The result is always new memory.
+
+    Every rank of either mesh calls it, and later `backward`. It runs on PyTorch's current stream,
+    and its result and staging memory come from PyTorch's allocator. Among GPUs it never blocks the
+    host, whatever `async_op` says.
+    """
+    if placements is None or not isinstance(tensor, DTensor):
+        raise sm.ArgumentTypeError("redistribute: give PyTorch's DTensor, and its new placements")
+    mesh = tensor.device_mesh if device_mesh is None else device_mesh
+    target = _Target(mesh, tuple(placements), forward_dtype or tensor.dtype)
+    return _Redistribute.apply(tensor, target, backward_dtype, order, max_scratch)
+
+
+def from_state_dict(
+    state: Mapping[str, torch.Tensor], device_mesh: DeviceMesh | None = None, *, order: Order = None
+) -> dict[str, sm.DTensor]:
+    """Views of all the tensors. Plain ones count as replicated on `device_mesh`.
+
+    That defaults to the mesh of the first DTensor.
+    """
+    views = {}
+    for name, tensor in _as_dtensors(state, device_mesh).items():
+        with _naming(name):
+            views[name] = from_dtensor(tensor, order=order)
+    return views
+
+
+def to_state_dict(
+    tensors: Mapping[str, sm.DTensor], device_mesh: DeviceMesh, *, order: Order = None
+) -> dict[str, DTensor]:
+    """`to_dtensor` for each."""
+    views = {}
+    for name, tensor in tensors.items():
+        with _naming(name):
+            views[name] = to_dtensor(tensor, device_mesh, order=order)
+    return views
+
+
+def redistribute_state_dict(
+    state: Mapping[str, torch.Tensor],
+    device_mesh: DeviceMesh,
+    placements: Mapping[str, Sequence[Placement]],
+    *,
+    dtype: torch.dtype | None = None,
+    order: Order = None,
+    max_scratch: int | None = None,
+) -> dict[str, DTensor]:
+    """Moves all the tensors as one batch, outside autograd.
+
+    Those that `placements` does not name are replicated. `dtype` applies to floating-point ones.
+    """
+    if unknown := placements.keys() - state.keys():
+        raise sm.InvalidArgumentError(
+            f"redistribute_state_dict: the state has no {sorted(unknown)}; check the names"
+        )
+    replicated = (Replicate(),) * device_mesh.ndim
+    moves = {
+        name: (
+            tensor,
+            _Target(
+                device_mesh,
+                tuple(placements.get(name, replicated)),
+                dtype if dtype and tensor.is_floating_point() else tensor.dtype,
+            ),
+        )
+        for name, tensor in _as_dtensors(state, None, device_mesh).items()
+    }
+    return _move(moves, order, max_scratch)
+
+
+class _Target(NamedTuple):
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    dtype: torch.dtype
+
+
+class _Redistribute(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        context: Any,
+        tensor: DTensor,
+        target: _Target,
+        backward_dtype: torch.dtype | None,
+        order: Order,
+        max_scratch: int | None,
+    ) -> DTensor:
+        # As in PyTorch, every operand of a pending reduction gets the whole gradient.
+        back = tuple(Replicate() if p.is_partial() else p for p in tensor.placements)
+        source = _Target(tensor.device_mesh, back, backward_dtype or tensor.dtype)
+        context.way_back = (source, None, order, max_scratch)
+        return _move({"": (tensor, target)}, order, max_scratch)[""]
+
+    @staticmethod
+    def backward(context: Any, gradient: DTensor) -> tuple[DTensor, None, None, None, None]:
+        return _Redistribute.apply(gradient, *context.way_back), None, None, None, None
+
+
+def _allocate(size: int, gpu: int | None) -> tuple[int, torch.Tensor]:
+    block = torch.empty(size, dtype=torch.uint8, device="cpu" if gpu is None else f"cuda:{gpu}")
+    return block.data_ptr(), block
+
+
+_device = _core.FrameworkDevice(_allocate)
+
+
+def _move(
+    moves: Mapping[str, tuple[DTensor, _Target]], order: Order, max_scratch: int | None
+) -> dict[str, DTensor]:
+    names = sorted(moves)  # Ranks may have filled their dicts in different orders.
+    sources, outs, results = [], [], {}
+    alive: list[torch.Tensor] = []
+    for name in names:
+        tensor, target = moves[name]
+        with _naming(name):
+            old, shape = _local(tensor), tensor.shape
+            sources.append(_pack(old, _layout_of(tensor, order), shape, borrow=True))
+            layout = from_placements(target.placements, target.mesh, shape, order=order)
+            held = layout.mesh.local_positions()
+            local_shape = layout.shard_shape(shape, held[0]) if held else (0,)
+            new = torch.empty(local_shape, dtype=target.dtype, device=target.mesh.device_type)
+            outs.append(_pack(new, layout, shape, borrow=True))
+        results[name] = _wrap(new, target.mesh, target.placements, shape)
+        alive += old, new
+    stream = torch.cuda.current_stream() if any(local.is_cuda for local in alive) else None
+    _device.relayout_into(sources, outs, "\n".join(names), stream, max_scratch)
+    return {name: results[name] for name in moves}
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Puts a tensor's name in errors."""
+    try:
+        yield
+    except sm.InvalidArgumentError as error:
+        if name:
+            error.args = (f"{name}: {error}",)
+        raise
+
+
+def _as_dtensors(
+    state: Mapping[str, torch.Tensor], mesh: DeviceMesh | None, fallback: DeviceMesh | None = None
+) -> dict[str, DTensor]:
+    if mesh is None:
+        mesh = next((t.device_mesh for t in state.values() if isinstance(t, DTensor)), fallback)
+    result = dict(state)
+    for name, value in state.items():
+        if isinstance(value, DTensor):
+            continue
+        if not isinstance(value, torch.Tensor):
+            raise sm.ArgumentTypeError(f"{name}: {type(value).__name__} is no tensor; leave it out")
+        if mesh is None or value.device.type != mesh.device_type:
+            raise sm.InvalidArgumentError(
+                f"{name}: a plain tensor on {value.device} needs a mesh there to be replicated on; "
+                "move it, or give device_mesh"
+            )
+        result[name] = _wrap(value.detach(), mesh, (Replicate(),) * mesh.ndim, value.shape)
+    return result
+
+
+def _local(tensor: DTensor) -> torch.Tensor:
+    local = tensor._local_tensor
+    if isinstance(local, AsyncCollectiveTensor):
+        local = local.wait()
+    if local.is_meta or type(local) not in (torch.Tensor, torch.nn.Parameter):
+        raise sm.InvalidArgumentError(
+            f"PyTorch: the shard is a {type(local).__name__} on {local.device}, with no plain "
+            "memory of its own; make it an ordinary tensor first"
+        )
+    return local.detach().resolve_conj().resolve_neg()
+
+
+def _pack(
+    local: torch.Tensor, layout: sm.Layout, shape: Sequence[int], *, borrow: bool = False
+) -> sm.DTensor:
+    """With `borrow`, the result serves only for work on the current stream while `local` lives.
+
+    PyTorch can then reuse the memory in stream order, without waiting for that work to finish.
+    """
+    held = layout.mesh.local_positions()
+    if not held:
+        return sm.pack([], layout, shape, dtype=local.dtype)
+    # PyTorch is loose about the shape of an empty shard.
+    if local.numel() == 0 and math.prod(wanted := layout.shard_shape(shape, held[0])) == 0:
+        local = local.new_empty(wanted)
+    stream = torch.cuda.current_stream(local.device) if local.is_cuda else None
+    if borrow and local.is_cuda:
+        local = _core.view_on_gpu(
+            local.data_ptr(), local.dtype, local.shape, local.stride(), local.device.index, stream
+        )
+    return sm.pack([local], layout, shape, stream=stream)
+
+
+def _wrap(
+    local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
+    # PyTorch would take a scalar's shape, and the meaning of a negative dimension, from `local`,
+    # which off the mesh is empty and flat.
+    if not shape and local.ndim:
+        local = local.new_empty(())
+    placements = [
+        _placement(dim and dim % len(shape), factor, reduction)
+        for dim, factor, reduction in map(_plain, placements)
+    ]
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+def _plain(placement: Placement) -> tuple[int | None, int, str | None]:
+    # Subclasses, such as the partial norm, mean something else.
+    kind = type(placement)
+    if kind is Replicate:
+        return None, 1, None
+    if kind is Partial:
+        return None, 1, placement.reduce_op
+    if kind in (Shard, _StridedShard):
+        return placement.dim, int(getattr(placement, "split_factor", 1)), None
+    raise sm.InvalidArgumentError(
+        f"PyTorch: no layout means {placement!r}; redistribute it with PyTorch to Shard, Replicate "
+        "or Partial first"
+    )
+
+
+def _placement(dim: int | None, factor: int, reduction: str | None) -> Placement:
+    if dim is None:
+        return Partial(reduction) if reduction else Replicate()
+    return Shard(dim) if factor == 1 else _StridedShard(dim, split_factor=factor)
+
+
+def _layout_of(tensor: DTensor, order: Order) -> sm.Layout:
+    # PyTorch can also reorder axes through a private field, which placements do not show.
+    strided = any(isinstance(placement, _StridedShard) for placement in tensor.placements)
+    for entry in getattr(tensor._spec, "shard_order", None) or ():
+        if not strided and list(entry.mesh_dims) != sorted(entry.mesh_dims):
+            raise sm.InvalidArgumentError(
+                f"PyTorch: dimension {entry.tensor_dim} has a shard order that its placements do "
+                "not show; spell it with _StridedShard"
+            )
+    return from_placements(tensor.placements, tensor.device_mesh, tensor.shape, order=order)
+
+
+def _ranks(mesh: sm.Mesh, operation: str) -> list[int]:
+    ranks = [process for process, _ in _names.locate_all(mesh, operation)]
+    if len(set(ranks)) < len(ranks):
+        raise sm.InvalidArgumentError(
+            f"{operation}: a process has several devices of {mesh!r}, and in PyTorch it has one; "
+            "use torch.from_dlpack on each component of shardmesh.unpack"
+        )
+    return ranks
+
+
+def _check_same_ranks(mesh: sm.Mesh, device_mesh: DeviceMesh) -> None:
+    other = from_device_mesh(device_mesh)
+    if mesh == other:
+        return
+    first, second = (
+        (m.device_type().upper(), m.shape(), _ranks(m, "to_dtensor")) for m in (mesh, other)
+    )
+    if first != second:
+        raise sm.InvalidArgumentError(
+            f"to_dtensor: the tensor's devices, shape and ranks are {first}, but the DeviceMesh's "
+            f"are {second}; relayout it to from_device_mesh(device_mesh) first"
+        )
