@@ -16,8 +16,10 @@ SUITES = {
     "cpu": ("cpu", "run"),
     "planning": ("planning", "run"),
     "ranks": ("between_ranks", "run"),
+    "sync": ("sync", "run"),
+    "sync-gpu": ("sync", "on_gpus"),
 }
-NEED_GPU = {"gpu", "host"}
+NEED_GPU = {"gpu", "host", "sync-gpu"}
 
 
 def main() -> None:
