@@ -1,5 +1,6 @@
 #include "shardmesh/device/dtensor.h"
 
+#include "shardmesh/core/error.h"
 #include "shardmesh/core/hash.h"
 #include "shardmesh/runtime/backend.h"
 
@@ -32,6 +33,10 @@ DTensor::DTensor(std::shared_ptr<const DTensorForm> form, std::vector<Storage> s
 DTensor::DTensor(const Tensor& tensor)
     : DTensor(assemble(tensor.shape(), tensor.dtype(), single_device_layout(tensor.memory()),
                        {tensor}, {{0, tensor.memory().ordinal}})) {}
+
+void DTensor::refuse_use() {
+  throw InvalidArgument("DTensor: it has been destroyed; call destroy() only after its last use");
+}
 
 Tensor DTensor::component(std::size_t index) const {
   const DTensorForm::Component& component = form()->components.at(index);

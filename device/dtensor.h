@@ -55,14 +55,26 @@ class DTensor {
   /// The mesh position whose shard a component holds.
   std::int64_t position(std::size_t index) const { return form()->components.at(index).position; }
 
-  const std::shared_ptr<const DTensorForm>& form() const { return data_->form; }
-  const std::vector<Storage>& storage() const { return data_->storage; }
+  const std::shared_ptr<const DTensorForm>& form() const { return data().form; }
+  const std::vector<Storage>& storage() const { return data().storage; }
+
+  /// Drops this copy's hold on the memory, after which any use of it throws InvalidArgument. No
+  /// other thread may be using this copy.
+  void destroy() { data_.reset(); }
+  bool destroyed() const { return data_ == nullptr; }
 
  private:
   struct Data {
     std::shared_ptr<const DTensorForm> form;
     std::vector<Storage> storage;
   };
+
+  const Data& data() const {
+    if (destroyed()) refuse_use();
+    return *data_;
+  }
+  [[noreturn]] static void refuse_use();
+
   std::shared_ptr<const Data> data_;
 };
 
