@@ -21,16 +21,17 @@ std::string describe(const Mesh& mesh) {
   return out;
 }
 
-/// "[0:4+8:10, 0:3]"
+/// "[(0:4, 8:10), 0:3]"
 std::string describe(const ShardRanges& ranges) {
   constexpr std::size_t kMostRanges = 8;
   std::vector<std::string> dims;
   for (const std::vector<Range>& dim : ranges) {
     std::string text = dim.empty() ? "none" : "";
     for (std::size_t i = 0; i < std::min(dim.size(), kMostRanges); ++i) {
-      text += fmt::format("{}{}:{}", i > 0 ? "+" : "", dim[i].start, dim[i].stop);
+      text += fmt::format("{}{}:{}", i > 0 ? ", " : "", dim[i].start, dim[i].stop);
     }
-    dims.push_back(dim.size() > kMostRanges ? text + "+..." : text);
+    if (dim.size() > kMostRanges) text += ", ...";
+    dims.push_back(dim.size() > 1 ? '(' + text + ')' : text);
   }
   return fmt::format("[{}]", fmt::join(dims, ", "));
 }
@@ -150,16 +151,12 @@ class Report {
 
   std::string describe_shards() const {
     if (census_.smallest == census_.largest) return bytes(census_.largest) + " each";
-    std::string out =
-        fmt::format("{} to {}; the largest is {:.3g}x the mean", bytes(census_.smallest),
-                    bytes(census_.largest), census_.imbalance);
+    const std::string ratio =
+        census_.imbalance < 1.01 ? "within 1% of" : fmt::format("{:.3g}x", census_.imbalance);
+    std::string out = fmt::format("{} to {}; the largest is {} the mean", bytes(census_.smallest),
+                                  bytes(census_.largest), ratio);
     if (census_.empty_shards == 0) return out;
-    const Dims sizes = shard_sizes(layout_, shape_);
-    Dims empty;
-    for (std::size_t p = 0; p < sizes.size(); ++p) {
-      if (sizes[p] == 0) empty.push_back(numbers_[p]);
-    }
-    std::sort(empty.begin(), empty.end());
+    const Dims empty = empty_devices(layout_, shape_);
     return fmt::format("{}; {} empty ({})", out, empty.size(), list_numbers(empty, 24));
   }
 

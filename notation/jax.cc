@@ -82,7 +82,7 @@ PartitionSpec read_spec(Scanner& in, const Mesh& mesh) {
 
 Mesh read_jax_mesh(Scanner& in) {
   const std::size_t start = in.offset();
-  literal::read_dotted(in);
+  const bool wrapped = literal::read_dotted(in) == "OrderedDict" && in.accept("(");
   const std::string_view close = literal::accept_bracket(in);
   if (close.empty()) in.fail_expecting("a mesh such as Mesh('x': 2, 'y': 4)");
   std::vector<std::string> names;
@@ -101,6 +101,7 @@ Mesh read_jax_mesh(Scanner& in) {
       literal::skip_value(in);
     }
   });
+  if (wrapped) literal::expect(in, ")");
   if (names.empty() || names.size() != sizes.size()) {
     in.fail_at(start, "expected a name and a size for each axis, as in Mesh('x': 2, 'y': 4)");
   }

@@ -12,6 +12,7 @@
 #include "shardmesh/notation/json.h"
 #include "shardmesh/notation/literal.h"
 #include "shardmesh/notation/pasted.h"
+#include "shardmesh/notation/printouts.h"
 #include "shardmesh/notation/shardy.h"
 #include "shardmesh/notation/torch.h"
 #include "shardmesh/proto/convert.h"
@@ -125,7 +126,8 @@ std::optional<TextKind> classify_call(std::string_view text) {
     return TextKind{Notation::kTorch, !contains(text, "Shard") && !contains(text, "Replicate") &&
                                           !contains(text, "Partial")};
   }
-  if (is_one_of(word, {"Mesh", "AbstractMesh"})) return TextKind{Notation::kJax, true};
+  if (is_one_of(word, {"Mesh", "AbstractMesh", "OrderedDict"}))
+    return TextKind{Notation::kJax, true};
   const std::string_view argument = in.word();
   const bool reduces = is_one_of(argument, {"sum", "avg", "min", "max", "product"});
   if (is_one_of(word, {"PartitionSpec", "NamedSharding"}) || (word == "P" && !listed && !reduces)) {
@@ -134,7 +136,7 @@ std::optional<TextKind> classify_call(std::string_view text) {
   const bool has_options =
       is_one_of(argument, {"nested", "flat", "balanced", "repeat", "block", "sizes", "segments"});
   word.remove_prefix(word == "Replicate" ? 0 : std::min(word.find_first_not_of('R'), word.size()));
-  const bool is_placement = is_one_of(word, {"DTensor", "Replicate", "S", "_S", "P"}) ||
+  const bool is_placement = is_one_of(word, {"DTensor", "Spec", "Replicate", "S", "_S", "P"}) ||
                             word.ends_with("Shard") || word.ends_with("Partial");
   if (!is_placement || has_options) return std::nullopt;
   return TextKind{Notation::kTorch, false};
@@ -194,7 +196,7 @@ Notation parse_notation(std::string_view text) {
 
 std::string tidy(std::string_view pasted) {
   if (is_binary(pasted)) return to_hex(pasted);
-  std::string text = unwrap(pasted);
+  std::string text = from_printout(unwrap(pasted));
   const bool has_bars = contains(text, "|") && text.find_first_of("\"'") == kNowhere;
   const bool names_mesh = !is_tensorflow_layout(text) || contains(text, "mesh:");
   return (has_bars || is_tensorflow_layout(text)) && names_mesh ? respace(text) : text;

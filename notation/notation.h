@@ -26,8 +26,8 @@ enum class Notation : std::uint8_t {
 std::string_view name(Notation notation);
 Notation parse_notation(std::string_view text);
 
-/// The text that the readers go on to parse: unwrapped, and with TensorFlow's form back on one
-/// line.
+/// The text that the readers go on to parse: unwrapped, taken out of a printout, and with
+/// TensorFlow's form back on one line.
 std::string tidy(std::string_view pasted);
 
 /// What pasted text looks like, valid or not.

@@ -197,8 +197,8 @@ Dims read_shape(std::string_view pasted, std::string_view what) {
   for (bool needed = closers.empty(); needed || !at_end();) {
     const std::size_t offset = in.offset();
     if (std::ssize(shape) == limits::kTensorRank) in.fail("there are too many dimensions");
-    if (in.accept("None") || in.accept("-1") || in.accept("?")) {
-      in.fail_at(offset, "this size is unknown; give the real one");
+    if (in.accept("None") || in.accept("-") || in.accept("?")) {
+      in.fail_at(offset, "this is unknown or negative; give the real number, 0 or more");
     }
     shape.push_back(in.count("a size"));
     if (text[offset] == '0' && in.offset() > offset + 1) {

@@ -38,7 +38,7 @@ Reduction parse_torch_reduction(std::string_view text);
 std::string to_string(const std::vector<TorchPlacement>& placements);
 
 /// Reads placements in their long or short spelling ("S(0)R"), alone, after a DeviceMesh's repr,
-/// or within a DTensor's repr.
+/// or within a DTensor's repr or a "Spec(...)".
 Layout parse_torch(std::string_view text, const NotationContext& context);
 
 /// Reads a DeviceMesh's repr. Unnamed axes become "dim0", "dim1" and so on.

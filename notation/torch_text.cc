@@ -1,5 +1,7 @@
 // The parts of torch.h that read and write text.
 
+#include <algorithm>
+
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/notation/foreign.h"
@@ -58,16 +60,44 @@ TorchPlacement read_placement(Scanner& in) {
   return {};
 }
 
-std::vector<TorchPlacement> read_placements(Scanner& in) {
+/// `turns` gets the k of each "S(0)[k]", which says when that axis cuts; 0 where there is none.
+std::vector<TorchPlacement> read_placements(Scanner& in, Dims& turns) {
   const std::string_view close = literal::accept_bracket(in);
   std::vector<TorchPlacement> placements;
   while (close.empty() ? !in.done() : !in.accept_spaced(close)) {
     if (in.done()) in.fail_expecting("a closing bracket");
     if (std::ssize(placements) == limits::kMeshAxes) in.fail("there are too many placements");
     placements.push_back(read_placement(in));
+    turns.push_back(0);
+    if (in.accept("[")) {
+      turns.back() = in.count("the axis's turn");
+      literal::expect(in, "]");
+    }
     in.accept_spaced(",");
   }
   return placements;
+}
+
+/// Reorders each dimension's axes by their turns.
+Layout in_turn(const Layout& layout, const std::vector<TorchPlacement>& placements,
+               const Dims& turns) {
+  const Mesh& mesh = layout.mesh();
+  const auto earlier = [&](const std::string& a, const std::string& b) {
+    return turns[mesh.axis_index(a)] < turns[mesh.axis_index(b)];
+  };
+  const auto strided = [&](const std::string& axis) {
+    return placements[mesh.axis_index(axis)].split_factor > 1;
+  };
+  std::vector<Split> splits = layout.splits();
+  for (Split& split : splits) {
+    if (std::is_sorted(split.axes.begin(), split.axes.end(), earlier)) continue;
+    if (std::any_of(split.axes.begin(), split.axes.end(), strided)) {
+      fail("PyTorch: split factors and [turns] give {} different orders; keep one of the two",
+           split.to_string());
+    }
+    std::stable_sort(split.axes.begin(), split.axes.end(), earlier);
+  }
+  return {std::move(splits), mesh, layout.partial()};
 }
 
 /// Collects the arguments of a DeviceMesh's repr, whose order has changed between versions.
@@ -180,10 +210,16 @@ Layout parse_torch(std::string_view text, const NotationContext& context) {
     in.accept_spaced(",");
   }
   if (seek(in, "placements=")) in.accept("placements=");
-  const std::vector<TorchPlacement> placements = read_placements(in);
-  if (text.starts_with("DTensor(")) literal::expect(in, ")");
+  if (in.accept("Spec(")) {  // As in PyTorch's errors: "Spec(f32[8, 4](S(0)R))".
+    in.word();
+    const Dims shape = literal::read_counts(in, "a size");
+    if (!own.shape) own.shape = shape;
+  }
+  Dims turns;
+  const std::vector<TorchPlacement> placements = read_placements(in, turns);
+  if (text.starts_with("DTensor(") || text.starts_with("Spec(")) literal::expect(in, ")");
   in.expect_end();
-  return from_torch(placements, own);
+  return in_turn(from_torch(placements, own), placements, turns);
 }
 
 Mesh parse_torch_mesh(std::string_view text) {

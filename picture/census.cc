@@ -4,6 +4,7 @@
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/layout/partition.h"
+#include "shardmesh/notation/context.h"
 
 namespace shardmesh {
 
@@ -31,6 +32,17 @@ Census take_census(const Layout& layout, const Dims& shape) {
   census.imbalance =
       static_cast<double>(census.largest) * static_cast<double>(sizes.size()) / total;
   return census;
+}
+
+Dims empty_devices(const Layout& layout, const Dims& shape) {
+  const Dims sizes = shard_sizes(layout, shape);
+  const Dims numbers = device_numbers(layout.mesh());
+  Dims empty;
+  for (std::size_t p = 0; p < sizes.size(); ++p) {
+    if (sizes[p] == 0) empty.push_back(numbers[p]);
+  }
+  std::sort(empty.begin(), empty.end());
+  return empty;
 }
 
 std::vector<MeshAxis> replicating_axes(const Layout& layout) {

@@ -20,6 +20,9 @@ Census take_census(const Layout& layout, const Dims& shape);
 /// The elements in the shard at each position.
 Dims shard_sizes(const Layout& layout, const Dims& shape);
 
+/// The `device_numbers` of those whose shard is empty, ascending.
+Dims empty_devices(const Layout& layout, const Dims& shape);
+
 /// The mesh axes that neither split nor reduce.
 std::vector<MeshAxis> replicating_axes(const Layout& layout);
 

@@ -6,6 +6,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
 #include "shardmesh/notation/context.h"
+#include "shardmesh/picture/census.h"
 #include "shardmesh/picture/grid.h"
 #include "shardmesh/picture/picture.h"
 
@@ -266,8 +267,14 @@ constexpr Pixels kWidest = 800;
 
 Canvas draw_layout(const std::string& title, const Layout& layout, const std::optional<Dims>& shape,
                    Pixels extent, Pixels widest) {
-  return draw_grid(title, extent, widest,
-                   [&](std::int64_t most) { return picture::layout_grid(layout, shape, most); });
+  Canvas canvas = draw_grid(title, extent, widest, [&](std::int64_t most) {
+    return picture::layout_grid(layout, shape, most);
+  });
+  if (!shape || num_elements(*shape) == 0) return canvas;
+  if (const Dims empty = empty_devices(layout, *shape); !empty.empty()) {
+    canvas.line("empty shards: " + list_numbers(empty, 24), kFaintInk);
+  }
+  return canvas;
 }
 
 }  // namespace

@@ -40,6 +40,43 @@ def test_tensorflow_text_with_spaces_or_wrapped_lines(cli, text):
     assert cli.json("check", text) == cli.json("check", TF)
 
 
+@pytest.mark.parametrize(
+    ("printout", "splits"),
+    [
+        ("Spec(f32[8, 4](S(0)R))", "[x,_]"),
+        ("Spec(bf16[8, 4, 2](P(sum)S(1)))", "[_,y,_]{sum:x}"),
+        ("Spec(f32[](RR))", "[]"),
+        ("Spec(f32[8](S(0)[0]S(0)[1]))", "[x*y]"),
+        ("Spec(f32[8](S(0)[1]S(0)[0]))", "[y*x]"),
+        ("Spec(f32[8, 8](_S(0, 4)S(0)[0]))", "[y*x,_]"),
+        ("float32[8@(y,x),4]", "[y*x,_]"),
+        ("bf16[8,4@y]", "[_,y]"),
+        ("[('y', 'x'), None]", "[y*x,_]"),
+        ("['unsharded', 'y']", "[_,y]"),
+        ("<DTensor float32 (8,) as x=2,y=4:[y]>", "[y]"),
+        ('  %p = f32[4,2] parameter(0), sharding={devices=[2,4]<=[8]}, metadata={a="b"}', "[x,y]"),
+        ("ROOT c = f32[2,4] copy(p), sharding={devices=[4,2]<=[2,4]T(1,0)}", "[y,x]"),
+    ],
+)
+def test_layouts_within_printouts(cli, printout, splits):
+    assert cli.json("check", printout, "--mesh", "x=2,y=4")["short"] == "x=2,y=4:" + splits
+
+
+@pytest.mark.parametrize(
+    "printout", ["f32[8,4]", "f32[8@x,4]{U:y}", "Spec(f32[8](_S(0, 4)[0]S(0)[1]))"]
+)
+def test_printouts_that_would_be_misread_are_refused(cli, printout):
+    cli.error("check", printout, "--mesh", "x=2,y=4")
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    ["[('x', 2), ('y', 4)]", "OrderedDict([('x', 2), ('y', 4)])", "OrderedDict({'x': 2, 'y': 4})"],
+)
+def test_meshes_as_python_prints_their_shapes(cli, mesh):
+    assert cli.json("check", "[y]", "--mesh", mesh)["short"] == "x=2,y=4:[y]"
+
+
 def test_a_space_inside_a_number_is_not_closed_up(cli):
     assert "^" in cli.error("check", "sharding_specs:x, mesh:|x=1 6|*CPU")
 

@@ -49,6 +49,13 @@ def test_an_uneven_layout(cli):
     ]
 
 
+def test_slight_imbalance_fused_ranges_and_empty_shards_are_spelt_out(cli):
+    assert "is within 1% of the mean" in cli.out("show", "x=2:[x]", "--shape", "50257")
+    fused = cli.out("show", "x=2:[x(segments=4+2),_]", "--shape", "6,3")
+    assert "[(2:4, 5:6), 0:3]" in fused
+    assert "empty shards: 3" in texts(cli.out("show", "x=4:[x]", "--shape", "5", "--svg", "-"))
+
+
 def test_json(cli):
     report = cli.json("show", "x=2@GPU(5,3):[x(segments=4+2+1)]", "--shape", "7")
     assert (report["bytes"], report["replicas"], report["empty_shards"]) == (28, 1, 0)

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+namespace shardmesh {
+
+/// Finds the layout or mesh in something that a program printed, and writes it in a notation that
+/// the readers know. Any other text comes back as it is.
+///
+///     %p = f32[4,8] parameter(0), sharding={replicated}    sharding={replicated}
+///     <DTensor float32 (8,) as x=2:[x]>                    x=2:[x]
+///     float32[8@(x,y),4]                                   [x*y,_]
+///     [('x', 'y'), None]                                   [x*y,_]
+///     OrderedDict([('x', 2), ('y', 4)])                    x=2,y=4
+std::string from_printout(std::string text);
+
+}  // namespace shardmesh
