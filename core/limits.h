@@ -14,6 +14,14 @@ inline constexpr std::int64_t kSegments = std::int64_t{1} << 16;
 inline constexpr std::int64_t kNameBytes = 256;
 /// Bytes in the text or proto form of a mesh or layout.
 inline constexpr std::int64_t kTextBytes = std::int64_t{1} << 28;
+/// Levels of lists and objects in a JSON file.
+inline constexpr std::int64_t kJsonDepth = 16;
+/// Bytes in a checkpoint's index.
+inline constexpr std::int64_t kIndexBytes = std::int64_t{1} << 30;
+/// Bytes in the header of a safetensors file; the `safetensors` package has the same limit.
+inline constexpr std::int64_t kHeaderBytes = 100'000'000;
+/// Bytes in the name of a tensor, or in a pattern for such names.
+inline constexpr std::int64_t kTensorNameBytes = 4096;
 /// Bytes in a tensor; the slack keeps sums over devices within 64 bits.
 inline constexpr std::int64_t kTensorBytes = std::int64_t{1} << 60;
 

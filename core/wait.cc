@@ -13,6 +13,10 @@ std::atomic<void (*)()> interrupt_check{nullptr};
 
 void set_interrupt_check(void (*check)()) { interrupt_check = check; }
 
+void check_interrupt() {
+  if (const auto check = interrupt_check.load()) check();
+}
+
 void wait_until(const std::function<bool()>& done) {
   using std::chrono::microseconds;
   constexpr microseconds kSpin(20);
@@ -32,7 +36,7 @@ void wait_until(const std::function<bool()>& done) {
     }
     if (now - checked > kInterruptPeriod) {
       checked = now;
-      if (const auto check = interrupt_check.load()) check();
+      check_interrupt();
     }
   }
 }

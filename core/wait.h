@@ -14,5 +14,7 @@ void wait_until(const std::function<bool()>& done);
 /// Sets a function that every wait calls about 20 times a second. It throws to interrupt the wait;
 /// the Python module uses it for Ctrl-C. Null removes it.
 void set_interrupt_check(void (*check)());
+/// Calls that function, for long work that does not wait.
+void check_interrupt();
 
 }  // namespace shardmesh

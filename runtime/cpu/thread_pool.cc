@@ -20,8 +20,7 @@ class ThreadPool {
  public:
   /// Returns false, having done nothing, if another caller has the pool.
   bool try_run(std::size_t count, const std::function<void(std::size_t)>& work) {
-    const std::unique_lock owner(owner_, std::try_to_lock);
-    if (!owner) return false;
+    if (taken_.exchange(true)) return false;
     start_threads();
     std::unique_lock lock(mutex_);
     work_ = &work;
@@ -30,6 +29,7 @@ class ThreadPool {
     wake_.notify_all();
     help(lock);
     finished_.wait(lock, [&] { return active_ == 0; });
+    taken_ = false;
     return true;
   }
 
@@ -56,7 +56,7 @@ class ThreadPool {
     if (--active_ == 0) finished_.notify_one();
   }
 
-  std::mutex owner_;
+  std::atomic<bool> taken_{false};  // Not a mutex, since the holder's own work may ask again.
   int threads_ = 1;
   std::mutex mutex_;
   std::condition_variable wake_;

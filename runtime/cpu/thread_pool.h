@@ -10,7 +10,8 @@ namespace shardmesh {
 int num_cpu_threads();
 
 /// Calls `work` with each index below `count`, on several threads, and returns when all are done.
-/// `work` must not throw. While one caller has the threads, others work alone.
+/// `work` must not throw. While one caller has the threads, others, and nested calls, work
+/// alone.
 void parallel_for(std::size_t count, const std::function<void(std::size_t)>& work);
 
 }  // namespace shardmesh

@@ -2,6 +2,7 @@
 
 #include "shardmesh/core/error.h"
 #include "shardmesh/runtime/gpu.h"
+#include "shardmesh/runtime/pinned.h"
 
 namespace shardmesh {
 
@@ -16,6 +17,10 @@ const GpuSupport& gpu_support() {
 std::vector<GpuInfo> list_gpus() { return {}; }
 
 std::unique_ptr<Backend> make_gpu_backend(int /*ordinal*/) {
+  throw Unavailable(gpu_support().problem);
+}
+
+std::shared_ptr<char> allocate_pinned(int /*ordinal*/, std::int64_t /*bytes*/) {
   throw Unavailable(gpu_support().problem);
 }
 
