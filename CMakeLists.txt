@@ -33,6 +33,7 @@ shardmesh_add_module(picture)
 shardmesh_add_module(runtime)
 shardmesh_add_module(collectives)
 shardmesh_add_module(device)
+shardmesh_add_module(checkpoint)
 
 add_subdirectory(cli)
 if(SHARDMESH_PYTHON)

@@ -59,6 +59,8 @@ Command show_command();
 Command check_command();
 Command convert_command();
 Command plan_command();
+Command inspect_command();
+Command reshard_command();
 Command doctor_command();
 
 }  // namespace shardmesh::cli

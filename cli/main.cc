@@ -18,12 +18,14 @@ Examples:
   shardmesh show 'x=2,y=4:[x,y]' --shape 1024,768 --dtype bf16
   shardmesh convert 'x=2,y=4:[x*y,_]' --to torch
   shardmesh plan 'x=8:[x,_]' '[_,x]' --shape 8192,8192 --hosts 2
+  shardmesh inspect model.safetensors
 
 Exit status: 0 for success, 1 for invalid input, 2 for wrong usage.)";
 
 std::vector<Command> all_commands() {
-  std::vector<Command> commands = {show_command(), check_command(), convert_command(),
-                                   plan_command(), doctor_command()};
+  std::vector<Command> commands = {show_command(),  check_command(),   convert_command(),
+                                   plan_command(),  inspect_command(), reshard_command(),
+                                   doctor_command()};
   for (Command& command : commands) {
     command.parameters.push_back({"--json", "", "Print the result as JSON"});
   }
@@ -75,7 +77,9 @@ ExitCode run(int argc, char** argv, const Console& console) {
   const std::vector<Command> commands = all_commands();
   if (argc > 1 && argv[1][0] != '-') check_command_name(commands, argv[1]);
 
-  CLI::App app("See, check, convert and plan the layouts of sharded tensors.", "shardmesh");
+  CLI::App app(
+      "See, check, convert and plan the layouts of sharded tensors, and their checkpoints.",
+      "shardmesh");
   app.set_version_flag("--version", "shardmesh " SHARDMESH_VERSION)
       ->description("Print the version");
   app.require_subcommand(1);

@@ -26,6 +26,7 @@ void bind_plan(py::module_& module);
 void bind_tensors(py::module_& module);
 void bind_operations(py::module_& module);
 void bind_cluster(py::module_& module);
+void bind_checkpoint(py::module_& module);
 void bind_interop(py::module_& module);
 
 // Arguments. `what` names one in errors, as in "relayout: max_scratch".

@@ -165,6 +165,7 @@ PYBIND11_MODULE(_core, module) {
   bind_tensors(module);
   bind_operations(module);
   bind_cluster(module);
+  bind_checkpoint(module);
   bind_interop(module);
 }
 

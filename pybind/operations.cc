@@ -5,6 +5,7 @@
 #include "shardmesh/core/hash.h"
 #include "shardmesh/device/shardmesh.h"
 #include "shardmesh/pybind/bindings.h"
+#include "shardmesh/pybind/rules.h"
 
 namespace shardmesh::python {
 namespace {
@@ -106,6 +107,11 @@ RelayoutOptions to_options(py::handle dtype, py::handle stream, py::handle max_s
 py::object relayout_batch(py::handle tensors, py::handle layout, py::handle dtype,
                           const py::object& out, py::handle stream, py::handle max_scratch,
                           bool native_collectives, bool fast_reductions) {
+  if (py::isinstance<Rules>(layout)) {
+    const auto [kept, layouts] = apply_rules("relayout", tensors, layout.cast<Rules>());
+    return relayout_batch(kept, layouts, dtype, out, stream, max_scratch, native_collectives,
+                          fast_reductions);
+  }
   const Batch batch("relayout", tensors);
   RelayoutOptions options =
       to_options(dtype, stream, max_scratch, native_collectives, fast_reductions);

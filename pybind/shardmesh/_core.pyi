@@ -4,6 +4,8 @@ from typing import Any, ClassVar, Literal, SupportsIndex, TypeAlias, TypeVar, ov
 
 from numpy.typing import NDArray
 
+from shardmesh._checkpoint import TensorInfo
+
 __version__: str
 
 _Key = TypeVar("_Key")
@@ -15,6 +17,9 @@ _DType: TypeAlias = Any
 # A handle or a framework's stream, or a list with one for each GPU.
 _Stream: TypeAlias = Any
 _Tensors: TypeAlias = DTensor | Sequence[DTensor] | Mapping[Any, DTensor]
+_Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+# Whether to draw a bar on a terminal, or a function of the bytes done and in all.
+_Progress: TypeAlias = bool | Callable[[int, int], object]
 
 class Mesh:
     @overload
@@ -321,7 +326,7 @@ def relayout(
 @overload
 def relayout(
     tensor: Mapping[_Key, DTensor],
-    layout: Layout | Mapping[_Key, Layout] | None = None,
+    layout: Layout | Mapping[_Key, Layout] | Rules | None = None,
     *,
     dtype: _DType = None,
     out: Mapping[_Key, DTensor] | None = None,
@@ -396,6 +401,49 @@ def permute(
     native_collectives: bool = True,
     fast_reductions: bool = False,
 ) -> DTensor: ...
+
+class Rules:
+    def __init__(
+        self, rules: Mapping[str, Layout | str | Sequence[Any]], mesh: Mesh | None = None
+    ) -> None: ...
+    @staticmethod
+    def from_file(path: str | os.PathLike[str], mesh: Mesh | None = None) -> Rules: ...
+    @staticmethod
+    def from_string(text: str | bytes, mesh: Mesh | None = None) -> Rules: ...
+    def apply(self, tensors: Mapping[str, Any]) -> dict[str, Layout]: ...
+    def unmatched(self, names: Iterable[str]) -> list[str]: ...
+    def unused(self, names: Iterable[str]) -> list[str]: ...
+
+def save(
+    directory: _Path,
+    tensors: Mapping[str, DTensor],
+    *,
+    dtype: _DType = None,
+    stream: _Stream = None,
+    progress: _Progress = True,
+) -> None: ...
+def load(
+    path: _Path,
+    layouts: Mapping[str, Layout] | Rules | None = None,
+    *,
+    out: Mapping[str, DTensor] | None = None,
+    dtype: _DType = None,
+    stream: _Stream = None,
+    progress: _Progress = True,
+) -> dict[str, DTensor]: ...
+def inspect_checkpoint(path: _Path) -> dict[str, TensorInfo]: ...
+def verify_checkpoint(path: _Path, *, progress: _Progress = True) -> list[str]: ...
+def reshard_checkpoint(
+    path: _Path, directory: _Path, rules: Rules, *, dtype: _DType = None, progress: _Progress = True
+) -> None: ...
+def export_safetensors(
+    path: _Path,
+    destination: _Path,
+    *,
+    dtype: _DType = None,
+    max_file_bytes: int = 5_000_000_000,
+    progress: _Progress = True,
+) -> None: ...
 def barrier(mesh: Mesh, axes: _Axes | None = None) -> None: ...
 def synchronize() -> None: ...
 def stats() -> dict[str, int]: ...

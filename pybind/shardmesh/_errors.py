@@ -36,6 +36,10 @@ class DeviceError(Error, RuntimeError):
     """CUDA reported a failure."""
 
 
+class CheckpointError(Error, OSError):
+    """A checkpoint's files cannot be read or written, or are damaged. A job stays usable."""
+
+
 class CommunicationError(Error, RuntimeError):
     """The job has failed. Later calls that communicate fail at once, until it starts afresh."""
 

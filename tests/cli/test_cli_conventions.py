@@ -5,9 +5,11 @@ import re
 import shlex
 import subprocess
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
-COMMANDS = ["show", "check", "convert", "plan", "doctor"]
+COMMANDS = ["show", "check", "convert", "plan", "inspect", "reshard", "doctor"]
 
 
 def on_terminal(cli, *args, **env):
@@ -31,6 +33,9 @@ def test_version(cli):
 def test_the_examples_in_the_help_run(cli, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "layout.txt").write_text("x=2:[x]\n")
+    (tmp_path / "rules.json").write_text('{"*": "[tp,...]"}')
+    safetensors.numpy.save_file({"w": np.zeros(4)}, "model.safetensors")
+    cli.out("reshard", "model.safetensors", "checkpoint", "--mesh", "tp=2", "--rules", "rules.json")
     examples = re.findall(r"^  shardmesh (.*)$", cli.out(*command, "--help"), re.MULTILINE)
     assert examples
     for example in examples:

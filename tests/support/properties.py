@@ -20,7 +20,7 @@ def _parts(rng, total, count):
     return [b - a for a, b in itertools.pairwise(cuts)]
 
 
-def _draw_mesh(rng, device_type):
+def draw_mesh(rng, device_type):
     """Some of the clients, each with the same number of its devices, in any order."""
     clients = rng.sample(range(sm.num_clients()), rng.randint(1, sm.num_clients()))
     if rng.random() < 0.5:
@@ -91,14 +91,14 @@ class Side:
         return list(itertools.product(*(range(self.axes[name]) for name in self.pending)))
 
 
-def _draw_op(rng, dtype):
+def draw_op(rng, dtype):
     ops = ["sum", "sum", "prod"]
     ops += ["avg"] if dtype in ref.FLOATS or "complex" in dtype else []
     ops += ["min", "max"] if "complex" not in dtype else []
     return rng.choice(ops) if rng.random() < 0.45 else None
 
 
-def _draw_values(generator, shape, dtype, computes):
+def draw_values(generator, shape, dtype, computes):
     """Any bits for a plain copy; else values on which the order of a reduction has no effect."""
     if dtype == "bool":
         return np.asarray(generator.random(shape) < 0.5)
@@ -111,7 +111,7 @@ def _draw_values(generator, shape, dtype, computes):
     return np.asarray(values).astype(ref.np_dtype(dtype))
 
 
-def _draw_shape(rng):
+def draw_shape(rng):
     shape = [rng.choice([0, 1, *[rng.randint(1, 13)] * 18]) for _ in range(rng.randint(0, 4))]
     if shape and rng.random() < 0.3:
         shape[-1] = rng.choice([64, 128, rng.randint(60, 300)])
@@ -141,19 +141,19 @@ def _check_whole(result, expected, source, target):
 def check_relayout(seed, device_types):
     rng, generator = random.Random(seed), np.random.default_rng(seed)
     local_rng = random.Random(f"{seed} {sm.client_id()}")  # Ranks differ in their strides.
-    shape, dtype = _draw_shape(rng), rng.choice(ref.DTYPES)
+    shape, dtype = draw_shape(rng), rng.choice(ref.DTYPES)
     to_dtype = rng.choice(ref.FLOATS) if dtype in ref.FLOATS and rng.random() < 0.4 else dtype
-    first = _draw_mesh(rng, rng.choice(device_types))
-    second = first if rng.random() < 0.5 else _draw_mesh(rng, rng.choice(device_types))
-    source = Side(rng, shape, dtype, *first, _draw_op(rng, dtype))
-    to_op = source.op if source.op and rng.random() < 0.3 else _draw_op(rng, dtype)
+    first = draw_mesh(rng, rng.choice(device_types))
+    second = first if rng.random() < 0.5 else draw_mesh(rng, rng.choice(device_types))
+    source = Side(rng, shape, dtype, *first, draw_op(rng, dtype))
+    to_op = source.op if source.op and rng.random() < 0.3 else draw_op(rng, dtype)
     target = Side(rng, shape, to_dtype, *second, to_op if rng.random() < 0.6 else None)
     cap = rng.choice([None, None, 1 << 21 if math.prod(shape) > 50_000 else 1 << 16])
     in_place = rng.random() < 0.7
     description = f"seed {seed}: {dtype} {shape}, {source.layout} to {to_dtype}, {target.layout}"
 
     computes = bool(source.pending or target.pending) or dtype != to_dtype
-    operands = {key: _draw_values(generator, shape, dtype, computes) for key in source.operands()}
+    operands = {key: draw_values(generator, shape, dtype, computes) for key in source.operands()}
     value = ref.reduce(list(operands.values()), source.op) if source.pending else operands[()]
     expected = ref.cast(value, to_dtype)
 

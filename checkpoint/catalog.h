@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardmesh/layout/layout.h"
+
+namespace shardmesh::checkpoint {
+
+/// One checksum covers this much of a shard, which is thus the least that a load reads. It fits in
+/// a core's cache from the read through the check to the copy.
+inline constexpr std::int64_t kChunkBytes = std::int64_t{256} << 10;
+
+/// The pieces that one dimension is cut into. Each has ascending ranges, and every index is in
+/// exactly one.
+using Pieces = std::vector<std::vector<Range>>;
+
+/// Dense, row-major elements in a file.
+struct StoredShard {
+  std::size_t file = 0;
+  std::int64_t offset = 0;
+  std::vector<std::uint32_t> checksums;  ///< By chunk.
+};
+
+struct StoredTensor {
+  std::string name;
+  DType dtype = DType::kUInt8;
+  Dims shape;
+  std::string layout;
+  std::vector<Pieces> grid;         ///< By dimension.
+  std::vector<StoredShard> shards;  ///< One for each choice of pieces, in row-major order.
+
+  /// In one shard.
+  static StoredTensor whole(std::string name, DType dtype, Dims shape, StoredShard shard);
+
+  ShardRanges ranges(std::size_t shard) const;
+  Dims shard_shape(std::size_t shard) const;
+  std::int64_t shard_bytes(std::size_t shard) const;
+};
+
+struct StoredFile {
+  std::string name;
+  std::int64_t bytes = 0;
+  std::int64_t header_bytes = 0;  ///< All that precedes the data.
+  std::uint32_t header_checksum = 0;
+  std::uint64_t stamp = 0;  ///< Of a plain file, from when its header was read.
+};
+
+enum class Format : std::uint8_t { kShardmesh, kSafetensors, kHuggingFace };
+
+/// Where every element of a checkpoint is, whatever its format.
+struct Catalog {
+  Format format = Format::kShardmesh;
+  std::string folder;
+  std::vector<StoredFile> files;
+  std::vector<StoredTensor> tensors;  ///< Sorted by name.
+  /// Equal for copies of one checkpoint. Where there are no checksums, it covers only the headers.
+  std::uint64_t identity = 0;
+
+  /// Reads the index or the headers at `path`. Throws CheckpointError.
+  static Catalog open(const std::string& path);
+
+  bool has_checksums() const { return format == Format::kShardmesh; }
+  std::string path_of(std::size_t file) const;
+  /// Null if there is none.
+  const StoredTensor* find(std::string_view name) const;
+  std::map<std::string, Dims> shapes() const;
+  void sort_tensors();
+};
+
+std::string join_path(const std::string& folder, std::string_view name);
+
+/// Throws InvalidArgument unless safetensors and the index can hold the name.
+void check_tensor_name(std::string_view operation, std::string_view name);
+/// Throws InvalidArgument for a path that the system would misread.
+void check_path(std::string_view operation, const std::string& path);
+/// Likewise, and for the name of a file where a save needs that of a folder.
+void check_save_path(std::string_view operation, const std::string& path);
+/// Throws InvalidArgument unless `name` is a relative path that stays inside its folder.
+void check_inside_folder(std::string_view name);
+
+/// The dtype that a tensor of `dtype` gets under CheckpointOptions::dtype.
+DType cast_dtype(std::string_view operation, DType dtype, std::optional<DType> wanted);
+
+}  // namespace shardmesh::checkpoint

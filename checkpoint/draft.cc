@@ -1,0 +1,131 @@
+#include "shardmesh/checkpoint/draft.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "shardmesh/checkpoint/folder.h"
+#include "shardmesh/layout/partition.h"
+
+namespace shardmesh::checkpoint {
+namespace {
+
+/// A process, and a device's place among that process's devices in a mesh.
+using Writer = std::pair<std::int32_t, std::int32_t>;
+
+std::vector<Writer> writers_by_position(const Placement& placement) {
+  std::vector<Writer> writers;
+  std::map<std::int32_t, std::int32_t> counts;
+  for (const Slot& slot : placement.slots()) {
+    writers.emplace_back(slot.rank.process, counts[slot.rank.process]++);
+  }
+  return writers;
+}
+
+/// The ranges of a piece that no earlier one has. Under `repeat`, neighbours hold the same ones.
+std::vector<Range> own_ranges(const Partition& partition, std::int64_t piece) {
+  std::vector<Range> ranges;
+  for (std::int64_t s = 0; s < partition.num_segments(); ++s) {
+    const Range range = partition.range(s, piece);
+    if (range.empty() || partition.twins(s, piece).start != piece) continue;
+    if (ranges.empty() || ranges.back().stop != range.start) ranges.push_back(range);
+    ranges.back().stop = range.stop;
+  }
+  return ranges;
+}
+
+/// Sets the tensor's grid, and returns each shard's position in the first replica.
+Dims cut(const Layout& layout, StoredTensor& tensor) {
+  Dims positions = {0};
+  if (num_elements(tensor.shape) == 0) return positions;
+  for (std::int64_t d = 0; d < std::ssize(tensor.shape); ++d) {
+    const Partition partition(layout.mesh(), layout.split(d), tensor.shape[d]);
+    Pieces& pieces = tensor.grid[d] = {};
+    Dims offsets;
+    for (std::int64_t piece = 0; piece < partition.num_pieces(); ++piece) {
+      std::vector<Range> ranges = own_ranges(partition, piece);
+      if (ranges.empty()) continue;
+      pieces.push_back(std::move(ranges));
+      offsets.push_back(partition.position_of(piece));
+    }
+    Dims longer;
+    for (const std::int64_t position : positions) {
+      for (const std::int64_t offset : offsets) longer.push_back(position + offset);
+    }
+    positions = std::move(longer);
+  }
+  return positions;
+}
+
+AxisSet replica_axes(const Layout& layout) {
+  AxisSet axes;
+  for (const MeshAxis& axis : layout.mesh().axes()) {
+    const auto uses = [&](const Split& split) {
+      return std::find(split.axes.begin(), split.axes.end(), axis.name) != split.axes.end();
+    };
+    if (std::none_of(layout.splits().begin(), layout.splits().end(), uses)) {
+      axes.add(layout.mesh(), layout.mesh().axis_index(axis.name));
+    }
+  }
+  return axes;
+}
+
+}  // namespace
+
+Draft::Draft(const std::vector<Placed>& tensors) {
+  std::unordered_map<Mesh, std::vector<Writer>> by_mesh;
+  std::map<Writer, std::size_t> files;
+  std::unordered_map<std::int32_t, std::int64_t> loads;  // Bytes, by process.
+  for (const Placed& placed : tensors) {
+    const Layout& layout = placed.layout;
+    std::vector<Writer>& writer_at = by_mesh[layout.mesh()];
+    if (writer_at.empty()) writer_at = writers_by_position(placed.placement);
+    StoredTensor& tensor = catalog.tensors.emplace_back(
+        StoredTensor::whole(placed.name, placed.dtype, placed.shape, {}));
+    tensor.layout = Layout(layout.splits(), layout.mesh(), {}, layout.type()).summary();
+    Dims& places = positions.emplace_back(cut(layout, tensor));
+    tensor.shards.resize(places.size());
+
+    // The replica whose first process has had the least to write takes the whole tensor.
+    const AxisSet replicas = replica_axes(layout);
+    const auto load_at = [&](std::int64_t offset) {
+      return loads[writer_at[places[0] + offset].first];
+    };
+    std::int64_t chosen = 0;
+    for (std::int64_t r = 1; r < replicas.size(); ++r) {
+      if (load_at(replicas.offset_of(r)) < load_at(chosen)) chosen = replicas.offset_of(r);
+    }
+    for (std::size_t s = 0; s < places.size(); ++s) {
+      const Writer writer = writer_at[places[s] += chosen];
+      loads[writer.first] += tensor.shard_bytes(s);
+      tensor.shards[s].file = files.try_emplace(writer, files.size()).first->second;
+    }
+  }
+
+  // Renumbers the files in the order of their devices.
+  std::vector<std::size_t> numbers(files.size());
+  for (const auto& [writer, file] : files) {
+    numbers[file] = writers.size();
+    writers.push_back(writer.first);
+  }
+  for (StoredTensor& tensor : catalog.tensors) {
+    for (StoredShard& shard : tensor.shards) shard.file = numbers[shard.file];
+  }
+  catalog.files.resize(files.size());
+}
+
+void Draft::place_in(const std::string& folder, std::string_view generation) {
+  catalog.folder = folder;
+  for (std::size_t f = 0; f < writers.size(); ++f)
+    catalog.files[f].name = shard_name(f, generation);
+}
+
+std::vector<std::size_t> Draft::files_of(std::int32_t process) const {
+  std::vector<std::size_t> files;
+  for (std::size_t f = 0; f < writers.size(); ++f) {
+    if (writers[f] == process) files.push_back(f);
+  }
+  return files;
+}
+
+}  // namespace shardmesh::checkpoint

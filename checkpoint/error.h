@@ -1,0 +1,13 @@
+#pragma once
+
+#include "shardmesh/core/error.h"
+
+namespace shardmesh {
+
+/// A checkpoint's files cannot be read or written, or are damaged. A job stays usable.
+class CheckpointError : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace shardmesh

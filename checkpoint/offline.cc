@@ -1,0 +1,228 @@
+// What is done with files alone: inspecting, verifying, resharding and exporting.
+
+#include <algorithm>
+#include <numeric>
+#include <unordered_map>
+
+#include "shardmesh/checkpoint/checkpoint.h"
+#include "shardmesh/checkpoint/draft.h"
+#include "shardmesh/checkpoint/index.h"
+#include "shardmesh/checkpoint/progress.h"
+#include "shardmesh/checkpoint/reader.h"
+#include "shardmesh/checkpoint/replacement.h"
+#include "shardmesh/checkpoint/safetensors.h"
+#include "shardmesh/checkpoint/writer.h"
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/text.h"
+
+namespace shardmesh {
+namespace checkpoint {
+namespace {
+
+/// Returns `work(catalog)`, and starts the message of a CheckpointError with the operation.
+template <class Work>
+auto with_catalog(std::string_view operation, const std::string& path, Work work) {
+  check_path(operation, path);
+  try {
+    return work(Catalog::open(path));
+  } catch (const CheckpointError& error) {
+    fail<CheckpointError>("{}: {}", operation, error.what());
+  }
+}
+
+std::vector<std::size_t> all_files(const Catalog& catalog) {
+  std::vector<std::size_t> files(catalog.files.size());
+  std::iota(files.begin(), files.end(), 0);
+  return files;
+}
+
+/// Writes all the files of `to`, whose tensors `from` has, through one buffer.
+void transcribe(std::string_view label, const Catalog& from, Catalog& to,
+                const CheckpointOptions& options) {
+  const std::vector<std::size_t> files = all_files(to);
+  Progress progress(label, bytes_in_files(to, files), options);
+  Reader reader(from, [&](std::int64_t /*bytes*/) { progress.advance(0); });
+  const auto buffer = std::make_unique_for_overwrite<char[]>(kBatchBytes);
+  const auto fetch = [&](std::span<Window> batch, std::int64_t /*buffer_bytes*/) {
+    std::optional<ShardFinder> finder;
+    const StoredTensor* source = nullptr;
+    for (Window& window : batch) {
+      const StoredTensor& tensor = to.tensors[window.tensor];
+      if (source == nullptr || source->name != tensor.name) {
+        source = from.find(tensor.name);
+        finder.emplace(*source);
+      }
+      const Region shard = Region::dense(tensor.ranges(window.shard), tensor.dtype);
+      reader.add_window(plan_reads(*source, *finder, shard), window.bytes, &buffer[window.place]);
+      window.data = &buffer[window.place];
+    }
+    reader.flush();
+  };
+  write_files(to, files, fetch, [&](std::int64_t bytes) { progress.advance(bytes); });
+}
+
+/// The tensors whole, in as few unnamed files as keep their order.
+Catalog merged(const Catalog& from, std::optional<DType> dtype, std::int64_t max_file_bytes) {
+  Catalog to{.format = Format::kSafetensors, .files = {{}}};
+  std::int64_t filled = 0;
+  for (const StoredTensor& source : from.tensors) {
+    if (source.dtype == DType::kComplex128) {
+      fail("export: tensor {} is complex128, which safetensors lacks; save it as pairs of float64",
+           quote(source.name));
+    }
+    const DType cast = cast_dtype("export", source.dtype, dtype);
+    const std::int64_t bytes = num_elements(source.shape) * size_of(cast);
+    if (filled > 0 && bytes > max_file_bytes - filled) {
+      to.files.emplace_back();
+      filled = 0;
+    }
+    filled += bytes;
+    to.tensors.push_back(
+        StoredTensor::whole(source.name, cast, source.shape, {to.files.size() - 1}));
+  }
+  return to;
+}
+
+/// Writes the files as drafts, and gives them their `names` only when all are complete.
+void write_merged(const Folder& folder, const Catalog& from, Catalog& to,
+                  const std::vector<std::string>& names, const CheckpointOptions& options) {
+  const std::string generation = new_generation();
+  to.folder = folder.path();
+  for (std::size_t f = 0; f < names.size(); ++f)
+    to.files[f].name = draft_name(names[f], generation);
+  try {
+    transcribe("Exporting", from, to, options);
+    for (std::size_t f = 0; f < names.size(); ++f) {
+      folder.rename(to.files[f].name, names[f]);
+      to.files[f].name = names[f];
+    }
+    if (names.size() > 1) {
+      const std::string draft = draft_name(kWeightMapName, generation);
+      const File map = File::create(join_path(folder.path(), draft));
+      map.write(0, write_weight_map(to));
+      map.sync();
+      folder.sync();
+      folder.rename(draft, kWeightMapName);
+    }
+    folder.sync();
+  } catch (...) {
+    folder.sweep([&](const std::string& name) { return generation_of(name) == generation; });
+    throw;
+  }
+}
+
+/// "model-00001-of-00003", with anything after it.
+bool is_numbered_file(std::string name) {
+  std::replace_if(
+      name.begin(), name.end(), [](char c) { return c >= '0' && c <= '9'; }, '0');
+  return name.starts_with("model-00000-of-00000") &&
+         (name.ends_with(kSafetensorsSuffix) || generation_of(name));
+}
+
+void export_folder(const Catalog& from, Catalog& to, const std::string& destination,
+                   const CheckpointOptions& options) {
+  Folder folder(destination);
+  folder.lock();
+  const std::vector<std::string> present = list_folder(destination);
+  const auto is_present = [&](std::string_view name) {
+    return std::binary_search(present.begin(), present.end(), name);
+  };
+  if (is_present(kIndexName)) {
+    fail("export: {} holds a saved checkpoint, which would hide the export; choose another folder",
+         quote_path(destination));
+  }
+  const auto numbered = [&](const std::string& mark) {
+    std::vector<std::string> names;
+    for (std::size_t f = 1; f <= to.files.size(); ++f) {
+      names.push_back(
+          fmt::format("model-{:05}-of-{:05}{}{}", f, to.files.size(), mark, kSafetensorsSuffix));
+    }
+    return names;
+  };
+  std::vector<std::string> names = numbered("");
+  // The earlier index needs its files until it is replaced.
+  if (std::any_of(names.begin(), names.end(), is_present)) names = numbered('-' + new_generation());
+  if (names.size() == 1) names = {std::string(kLoneFileName)};
+  write_merged(folder, from, to, names, options);
+
+  // Readers prefer a lone file to an index, so with several files this is the stroke that counts.
+  folder.remove(names.size() == 1 ? kWeightMapName : kLoneFileName);
+  folder.sync();
+  folder.sweep([&](const std::string& name) {
+    const bool draft = name.starts_with(kLoneFileName) && generation_of(name);
+    return (draft || is_numbered_file(name)) &&
+           !std::binary_search(names.begin(), names.end(), name);
+  });
+}
+
+}  // namespace
+}  // namespace checkpoint
+
+using namespace checkpoint;  // NOLINT(google-build-using-namespace)
+
+CheckpointInfo inspect_checkpoint(const std::string& path) {
+  return with_catalog("inspect", path, [](const Catalog& catalog) {
+    CheckpointInfo info{catalog.format == Format::kShardmesh     ? "shardmesh"
+                        : catalog.format == Format::kSafetensors ? "safetensors"
+                                                                 : "huggingface",
+                        catalog.has_checksums()};
+    for (const StoredTensor& t : catalog.tensors) {
+      info.tensors[t.name] = {t.shape, t.dtype, t.layout, std::ssize(t.shards)};
+    }
+    for (const StoredFile& file : catalog.files) info.files.push_back({file.name, file.bytes});
+    return info;
+  });
+}
+
+std::vector<std::string> verify_checkpoint(const std::string& path,
+                                           const CheckpointOptions& options) {
+  return with_catalog("verify", path, [&](const Catalog& catalog) {
+    if (!catalog.has_checksums()) return std::vector<std::string>();
+    Progress progress("Verifying", bytes_in_files(catalog, all_files(catalog)), options);
+    return Reader(catalog, [&](std::int64_t bytes) { progress.advance(bytes); }).verify();
+  });
+}
+
+void reshard_checkpoint(const std::string& path, const std::string& directory, const Rules& rules,
+                        const CheckpointOptions& options) {
+  constexpr std::string_view kOperation = "reshard";
+  check_save_path(kOperation, directory);
+  with_catalog(kOperation, path, [&](const Catalog& from) {
+    std::unordered_map<Mesh, Placement> placements;
+    for (const Mesh& mesh : rules.meshes()) {
+      placements.emplace(mesh, Placement(std::vector<Slot>(mesh.num_positions())));
+    }
+    std::vector<Placed> placed;
+    for (const auto& [name, layout] : rules.apply(kOperation, from.shapes())) {
+      const StoredTensor& source = *from.find(name);
+      layout.check_shape(fmt::format("{}: tensor {}", kOperation, quote(name)), source.shape);
+      placed.push_back({name, cast_dtype(kOperation, source.dtype, options.dtype), source.shape,
+                        layout, placements.at(layout.mesh())});
+    }
+    if (placed.empty()) fail("{}: the rules keep no tensor; check their patterns", kOperation);
+    Draft draft(placed);
+    Replacement replacement(directory);
+    draft.place_in(directory, replacement.generation());
+    transcribe("Resharding", from, draft.catalog, options);
+    replacement.commit(draft.catalog, [] {});
+  });
+}
+
+void export_safetensors(const std::string& path, const std::string& destination,
+                        const CheckpointOptions& options, std::int64_t max_file_bytes) {
+  constexpr std::string_view kOperation = "export";
+  check_path(kOperation, destination);
+  if (max_file_bytes <= 0) {
+    fail("{}: max_file_bytes is {}; give a size above 0", kOperation, max_file_bytes);
+  }
+  const bool one_file = destination.ends_with(kSafetensorsSuffix);
+  with_catalog(kOperation, path, [&](const Catalog& from) {
+    Catalog to = merged(from, options.dtype, one_file ? INT64_MAX : max_file_bytes);
+    if (!one_file) return export_folder(from, to, destination, options);
+    const std::size_t name = destination.rfind('/') + 1;
+    const Folder folder(name == 0 ? "." : destination.substr(0, name));
+    write_merged(folder, from, to, {destination.substr(name)}, options);
+  });
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,241 @@
+#include "shardmesh/checkpoint/reader.h"
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <tuple>
+#include <utility>
+
+#include "shardmesh/checkpoint/checksum.h"
+#include "shardmesh/checkpoint/error.h"
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/text.h"
+
+namespace shardmesh::checkpoint {
+namespace {
+
+/// Bounds the memory of the plan.
+constexpr std::size_t kMostPending = 1 << 15;
+/// Reading through a shorter gap costs less than another system call.
+constexpr std::int64_t kShortestGap = 4096;
+
+[[noreturn]] void fail_for(const StoredTensor& tensor, std::string_view cause) {
+  fail<CheckpointError>("tensor {}: {}", quote(tensor.name), cause);
+}
+
+/// The runs of source bytes that the copies need, in order.
+std::vector<Range> needed_runs(const std::vector<std::vector<BoxOp>>& parts) {
+  std::vector<Range> rows;
+  for (const std::vector<BoxOp>& copies : parts) {
+    for (const BoxOp& copy : copies) {
+      const Range all = reach(copy, End::kSource);
+      const std::int64_t pitch = copy.sources[0].strides[0];
+      const std::int64_t length = all.size() - (copy.extent[0] - 1) * pitch;
+      if (pitch - length < kShortestGap) {
+        rows.push_back(all);
+        continue;
+      }
+      for (std::int64_t at = all.start; at < all.stop; at += pitch)
+        rows.push_back({at, at + length});
+    }
+  }
+  std::sort(rows.begin(), rows.end(), [](Range a, Range b) { return a.start < b.start; });
+  std::vector<Range> runs;
+  for (const Range row : rows) {
+    if (runs.empty() || row.start - runs.back().stop >= kShortestGap) runs.push_back(row);
+    runs.back().stop = std::max(runs.back().stop, row.stop);
+  }
+  return runs;
+}
+
+/// The first tensor whose bytes a file of `size` lacks, or else `fallback`.
+const StoredTensor& first_cut(const Catalog& catalog, std::size_t file, std::int64_t size,
+                              const StoredTensor& fallback) {
+  const StoredTensor* found = &fallback;
+  std::int64_t lowest = INT64_MAX;
+  for (const StoredTensor& tensor : catalog.tensors) {
+    for (std::size_t s = 0; s < tensor.shards.size(); ++s) {
+      const StoredShard& shard = tensor.shards[s];
+      if (shard.file == file && shard.offset < lowest &&
+          shard.offset + tensor.shard_bytes(s) > size) {
+        found = &tensor;
+        lowest = shard.offset;
+      }
+    }
+  }
+  return *found;
+}
+
+}  // namespace
+
+std::vector<Read> plan_reads(const StoredTensor& tensor, const ShardFinder& finder,
+                             const Region& region) {
+  std::vector<Read> reads;
+  for (const std::size_t shard : finder.find(region.ranges)) {
+    for (BoxOp& copy : copies_between(Region::dense(tensor.ranges(shard), tensor.dtype), region)) {
+      reads.push_back({&tensor, shard, std::move(copy)});
+    }
+  }
+  return reads;
+}
+
+void Reader::add(Read read) {
+  pending_.push_back(std::move(read));
+  if (pending_.size() >= kMostPending) flush();
+}
+
+void Reader::add_window(std::span<const Read> reads, Range window, char* to) {
+  for (const Read& read : reads) {
+    std::vector<BoxOp> parts;
+    append_window(read.copy, End::kDestination, window, parts);
+    for (BoxOp& part : parts) add({read.tensor, read.shard, std::move(part), to});
+  }
+}
+
+void Reader::flush() {
+  std::vector<Read> reads = std::exchange(pending_, {});
+  const auto place = [](const Read& read) {
+    const StoredShard& shard = read.tensor->shards[read.shard];
+    return std::tuple(shard.file, shard.offset, &shard);
+  };
+  std::sort(reads.begin(), reads.end(),
+            [&](const Read& a, const Read& b) { return place(a) < place(b); });
+  std::vector<Task> tasks;
+  for (auto first = reads.begin(), last = first; first != reads.end(); first = last) {
+    Range wanted = reach(first->copy, End::kSource);
+    for (; last != reads.end() && place(*last) == place(*first); ++last) {
+      const Range more = reach(last->copy, End::kSource);
+      wanted = {std::min(wanted.start, more.start), std::max(wanted.stop, more.stop)};
+    }
+    const std::int64_t start = wanted.start / kChunkBytes * kChunkBytes;
+    for (std::int64_t at = start; at < wanted.stop; at += kTaskBytes) {
+      tasks.push_back({first->tensor,
+                       first->shard,
+                       {at, std::min(at + kTaskBytes, wanted.stop)},
+                       {first, last}});
+    }
+  }
+  run(tasks);
+}
+
+std::vector<std::string> Reader::verify() {
+  std::vector<std::vector<Task>> by_file(catalog_.files.size());
+  for (const StoredTensor& tensor : catalog_.tensors) {
+    for (std::size_t s = 0; s < tensor.shards.size(); ++s) {
+      const std::int64_t bytes = tensor.shard_bytes(s);
+      // Even an empty shard has a task, so that its file's header is checked.
+      for (std::int64_t at = 0; at < std::max<std::int64_t>(bytes, 1); at += kTaskBytes) {
+        by_file[tensor.shards[s].file].push_back(
+            {&tensor, s, {at, std::min(at + kTaskBytes, bytes)}});
+      }
+    }
+  }
+  std::vector<std::string> faults;
+  for (std::vector<Task>& tasks : by_file) {
+    std::stable_sort(tasks.begin(), tasks.end(), [](const Task& a, const Task& b) {
+      return a.tensor->shards[a.shard].offset < b.tensor->shards[b.shard].offset;
+    });
+    try {
+      run(tasks);
+    } catch (const CheckpointError& error) {
+      faults.emplace_back(error.what());
+    }
+  }
+  return faults;
+}
+
+void Reader::run(std::span<const Task> tasks) {
+  while (!tasks.empty()) {
+    if (files_.size() == kOpenFiles) files_.clear();
+    std::size_t count = 0;
+    for (std::int64_t bytes = 0; count < tasks.size() && bytes < kBatchBytes; ++count) {
+      const Task& task = tasks[count];
+      const std::size_t file = task.tensor->shards[task.shard].file;
+      if (!files_.contains(file) && files_.size() == kOpenFiles) break;
+      if (!files_.contains(file)) open(file, *task.tensor);
+      bytes += task.bytes.size();
+    }
+    std::atomic<std::int64_t> done{0};
+    run_tasks(count, [&](std::size_t t) {
+      try {
+        done += run(tasks[t]);
+      } catch (const CheckpointError& error) {
+        fail_for(*tasks[t].tensor, error.what());
+      }
+    });
+    check_unchanged();
+    advance_(done);
+    tasks = tasks.subspan(count);
+  }
+}
+
+std::int64_t Reader::run(const Task& task) const {
+  thread_local const auto storage = std::make_unique_for_overwrite<char[]>(kChunkBytes);
+  char* const buffer = storage.get();
+  const StoredShard& shard = task.tensor->shards[task.shard];
+  const std::int64_t shard_bytes = task.tensor->shard_bytes(task.shard);
+  const File& file = files_.at(shard.file);
+  std::int64_t done = task.reads.empty() ? task.bytes.size() : 0;
+  std::vector<std::vector<BoxOp>> parts(task.reads.size());
+  for (std::int64_t at = task.bytes.start; at < task.bytes.stop; at += kChunkBytes) {
+    const Range chunk{at, std::min(at + kChunkBytes, shard_bytes)};
+    bool wanted = task.reads.empty();
+    for (std::size_t r = 0; r < parts.size(); ++r) {
+      append_window(task.reads[r].copy, End::kSource, chunk, parts[r]);
+      wanted |= !parts[r].empty();
+    }
+    if (!wanted) continue;
+
+    const std::int64_t start = shard.offset + chunk.start;
+    if (catalog_.has_checksums()) {
+      file.read({start, start + chunk.size()}, buffer);
+      if (crc32c({buffer, buffer + chunk.size()}) != shard.checksums[at / kChunkBytes]) {
+        fail<CheckpointError>("{} is damaged: bytes {} to {} do not match their checksum",
+                              quote_path(file.path()), start, start + chunk.size());
+      }
+    } else {
+      for (const Range run : needed_runs(parts)) {
+        file.read({start + run.start, start + run.stop}, buffer + run.start);
+      }
+    }
+    for (std::size_t r = 0; r < parts.size(); ++r) {
+      for (const BoxOp& part : parts[r]) done += num_elements(part.extent) * size_of(part.to);
+      if (!parts[r].empty()) copy_on_host(std::exchange(parts[r], {}), buffer, task.reads[r].to);
+    }
+  }
+  return done;
+}
+
+void Reader::open(std::size_t number, const StoredTensor& tensor) {
+  const StoredFile& listed = catalog_.files[number];
+  const StoredTensor* blamed = &tensor;
+  try {
+    File file = File::open(catalog_.path_of(number));
+    if (const std::int64_t size = file.size(); size != listed.bytes) {
+      blamed = &first_cut(catalog_, number, size, tensor);
+      fail<CheckpointError>("{} is {}: it has {} bytes in place of {}", quote_path(file.path()),
+                            size < listed.bytes ? "truncated" : "damaged", size, listed.bytes);
+    }
+    if (catalog_.has_checksums() &&
+        crc32c(file.read({0, listed.header_bytes})) != listed.header_checksum) {
+      fail<CheckpointError>("{} is damaged: its header does not match its checksum",
+                            quote_path(file.path()));
+    }
+    files_.emplace(number, std::move(file));
+  } catch (const CheckpointError& error) {
+    fail_for(*blamed, error.what());
+  }
+}
+
+// With no checksums, nothing else would show a load that mixes two versions of a file.
+void Reader::check_unchanged() const {
+  if (catalog_.has_checksums()) return;
+  for (const auto& [number, file] : files_) {
+    if (file.stamp() != catalog_.files[number].stamp) {
+      fail<CheckpointError>("{} changed while it was being read; try again",
+                            quote_path(file.path()));
+    }
+  }
+}
+
+}  // namespace shardmesh::checkpoint

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shardmesh/checkpoint/copies.h"
+#include "shardmesh/checkpoint/file.h"
+#include "shardmesh/checkpoint/work.h"
+
+namespace shardmesh::checkpoint {
+
+/// A copy whose source is a stored shard.
+struct Read {
+  const StoredTensor* tensor;
+  std::size_t shard;
+  BoxOp copy;
+  char* to = nullptr;  ///< In host memory.
+};
+
+/// The reads that fill a region, with `to` unset.
+std::vector<Read> plan_reads(const StoredTensor& tensor, const ShardFinder& finder,
+                             const Region& region);
+
+/// Reads parts of shards on several threads, in the order of the files. Each chunk is read once for
+/// all that want it, into the thread's own buffer, and is checked before any of it is passed on.
+/// Failures are CheckpointErrors that name the file and the tensor.
+class Reader {
+ public:
+  /// `advance` counts the bytes written to destinations.
+  Reader(const Catalog& catalog, Advance advance)
+      : catalog_(catalog), advance_(std::move(advance)) {}
+
+  /// It is done by the end of the next `flush`.
+  void add(Read read);
+  /// Adds what lies in `window` of a dense destination, to be written from `to` on.
+  void add_window(std::span<const Read> reads, Range window, char* to);
+  void flush();
+
+  /// Checks every byte, which `advance` counts. Returns the first fault of each file.
+  std::vector<std::string> verify();
+
+ private:
+  struct Task {
+    const StoredTensor* tensor;
+    std::size_t shard;
+    Range bytes;                  // Of the shard; starts at a chunk.
+    std::span<const Read> reads;  // None to check it only.
+  };
+
+  void run(std::span<const Task> tasks);
+  std::int64_t run(const Task& task) const;
+  void open(std::size_t file, const StoredTensor& tensor);
+  void check_unchanged() const;
+
+  const Catalog& catalog_;
+  Advance advance_;
+  std::vector<Read> pending_;
+  std::map<std::size_t, File> files_;
+};
+
+}  // namespace shardmesh::checkpoint

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "shardmesh/device/dtensor.h"
+#include "shardmesh/device/queues.h"
+#include "shardmesh/device/world.h"
+#include "shardmesh/runtime/buffer.h"
+
+namespace shardmesh::checkpoint {
+
+/// The queues of the GPUs that hold the tensors, ordered after the tensors' earlier uses.
+Queues queues_for(std::string_view operation, std::span<const DTensor> tensors,
+                  const Streams& streams, Access access);
+
+/// A host buffer that data passes through on its way to or from components. It is pinned if there
+/// are GPUs among the queues, which must outlive it, as must the world.
+class Staging {
+ public:
+  Staging(const World& world, const Queues& queues) : world_(world), queues_(queues) {}
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+  ~Staging();
+
+  /// Waits for the copies so far, and returns room for at least `bytes`, with any content.
+  char* reserve(std::int64_t bytes);
+  /// Runs or queues copies between the buffer and a component in `memory`.
+  void copy(std::vector<BoxOp> copies, const char* from, char* to, Memory memory);
+  /// Notes that no more copies follow, so that `wait` need not wait for later work on the queues.
+  void seal();
+  void wait();
+
+ private:
+  const World& world_;
+  const Queues& queues_;
+  std::shared_ptr<char> buffer_;
+  std::int64_t capacity_ = 0;
+  bool unsealed_ = false;
+  std::vector<std::unique_ptr<Program>> programs_;
+  std::vector<std::unique_ptr<Marker>> markers_;
+};
+
+}  // namespace shardmesh::checkpoint

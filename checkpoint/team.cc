@@ -1,0 +1,139 @@
+#include "shardmesh/checkpoint/team.h"
+
+#include <algorithm>
+#include <set>
+#include <unordered_set>
+
+#include "shardmesh/checkpoint/error.h"
+#include "shardmesh/checkpoint/messenger.h"
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/hash.h"
+
+namespace shardmesh::checkpoint {
+
+Team::Team(std::string operation, const std::vector<Mesh>& meshes, std::uint64_t fingerprint,
+           const std::string& description)
+    : name_(std::move(operation)) {
+  const Topology topology = world_->topology(false);
+  std::set<std::int32_t> processes;
+  std::unordered_set<Mesh> seen;
+  for (const Mesh& mesh : meshes) {
+    if (!seen.insert(mesh).second) continue;
+    const auto bound = world_->bind(name_, mesh);
+    for (const Rank& rank : bound->placement.ranks()) {
+      if (!topology.knows(rank.process)) {
+        fail(
+            "{}: mesh {} has devices that are unnamed or in a process that has not joined; call "
+            "initialize in every process, and use create_mesh",
+            name_, mesh.summary());
+      }
+      processes.insert(rank.process);
+    }
+  }
+  if (processes.empty()) processes.insert(world_->self());
+  operation_ = std::make_shared<const Operation>(
+      Operation{Hasher().add(fingerprint).add_text(name_).add_all(processes).value(),
+                {processes.begin(), processes.end()},
+                fmt::format("{} of {}", name_, description)});
+}
+
+bool Team::is_member() const {
+  return std::binary_search(members().begin(), members().end(), world_->self());
+}
+
+std::vector<std::string> Team::gather(const Work& work) {
+  std::string own = step(work, /*share=*/false);
+  if (is_alone()) return {std::move(own)};
+  return std::move(results_);
+}
+
+std::string Team::broadcast(const Work& work) { return step(work, /*share=*/true); }
+
+void Team::keep_alive() {
+  if (is_alone()) return;
+  constexpr double kLongestSilence = 5;
+  const double seconds = std::min(world_->job()->monitor().timeout() / 4, kLongestSilence);
+  if (Clock::now() - last_round_ < std::chrono::duration<double>(seconds)) return;
+  if (const Report verdict = round({}, false); failed_) raise(verdict);
+}
+
+std::string Team::step(const Work& work, bool share) {
+  results_.assign(members().size(), "");
+  Report own{State::kDone};
+  std::exception_ptr thrown;
+  const auto note = [&](State state, std::string_view what) {
+    if (what.starts_with(name_ + ": ")) what.remove_prefix(name_.size() + 2);
+    own = {state, std::string(what.substr(0, what.find('\n')))};
+    thrown = std::current_exception();
+  };
+  try {
+    own.text = work();
+  } catch (const CheckpointError& error) {
+    note(State::kFiles, error.what());
+    thrown = std::make_exception_ptr(CheckpointError(fmt::format("{}: {}", name_, own.text)));
+  } catch (const InvalidArgument& error) {
+    note(State::kInvalid, error.what());
+  } catch (const OutOfMemory& error) {
+    note(State::kOutOfMemory, error.what());
+  } catch (const std::exception& error) {
+    note(State::kOther, error.what());
+  }
+  if (thrown) {
+    try {
+      if (!is_alone() && !failed_) round(own, share);
+    } catch (const CommunicationError&) {
+      // The job has failed, so the others have an error already. This one's own says more.
+      std::rethrow_exception(thrown);
+    }
+    std::rethrow_exception(thrown);
+  }
+  if (is_alone()) return own.text;
+
+  Report verdict = round(own, share);
+  while (verdict.state == State::kBusy) verdict = round({State::kDone}, share);
+  if (failed_) raise(verdict);
+  return verdict.text;
+}
+
+Team::Report Team::round(const Report& own, bool share) {
+  const auto encode = [](const Report& report) {
+    return static_cast<char>(report.state) + report.text;
+  };
+  const auto decode = [](const std::string& bytes) {
+    return Report{static_cast<State>(bytes.at(0)), bytes.substr(1)};
+  };
+  const Report verdict = decode(consult(*world_, operation_, encode(own), [&](const auto& all) {
+    std::vector<Report> reports;
+    reports.reserve(all.size());
+    for (const std::string& bytes : all) reports.push_back(decode(bytes));
+    return encode(judge(std::move(reports), share));
+  }));
+  failed_ = verdict.state > State::kDone;
+  last_round_ = Clock::now();
+  return verdict;
+}
+
+Team::Report Team::judge(std::vector<Report> reports, bool share) {
+  bool busy = false;
+  for (std::size_t m = 0; m < reports.size(); ++m) {
+    Report& report = reports[m];
+    if (report.state > State::kDone) {
+      return {report.state,
+              fmt::format("{} failed: {}", rank_name(world_->job()->topology(), members()[m]),
+                          report.text)};
+    }
+    busy |= report.state == State::kBusy;
+    if (!report.text.empty()) results_[m] = std::move(report.text);  // It is sent only once.
+  }
+  if (busy) return {};
+  return {State::kDone, share ? results_[0] : ""};
+}
+
+void Team::raise(const Report& failure) const {
+  const std::string message = fmt::format("{}: {}", name_, failure.text);
+  if (failure.state == State::kInvalid) throw InvalidArgument(message);
+  if (failure.state == State::kOutOfMemory) throw OutOfMemory(message);
+  throw CheckpointError(message);
+}
+
+}  // namespace shardmesh::checkpoint

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardmesh/core/wait.h"
+#include "shardmesh/device/world.h"
+
+namespace shardmesh::checkpoint {
+
+/// The processes that hold devices of some meshes, as they go through the steps of one save or
+/// load. A step that throws on one of them throws on all, and leaves the job usable.
+///
+/// They talk in *rounds*: each reports to the first, the leader, which answers with a verdict. A
+/// step may outlast the job's timeout, because those still at work say so every few seconds.
+class Team {
+ public:
+  using Work = std::function<std::string()>;
+
+  /// Members whose `fingerprint`s differ fail the job, and its error gives their `description`s.
+  Team(std::string operation, const std::vector<Mesh>& meshes, std::uint64_t fingerprint,
+       const std::string& description);
+
+  const World& world() const { return *world_; }
+  /// Ascending. With no mesh, just this process.
+  const std::vector<std::int32_t>& members() const { return operation_->members; }
+  /// One that is not does its steps alone.
+  bool is_member() const;
+  bool is_leader() const { return members()[0] == world_->self(); }
+
+  /// Runs `work`, and returns when all members have. The leader gets each one's result.
+  std::vector<std::string> gather(const Work& work);
+  /// Likewise, but all get the leader's.
+  std::string broadcast(const Work& work);
+
+  /// For long work to call often. Throws if the step has failed elsewhere.
+  void keep_alive();
+
+ private:
+  enum class State : std::uint8_t { kBusy, kDone, kInvalid, kOutOfMemory, kFiles, kOther };
+  struct Report {
+    State state = State::kBusy;
+    std::string text;
+  };
+
+  bool is_alone() const { return members().size() == 1 || !is_member(); }
+  std::string step(const Work& work, bool share);
+  Report round(const Report& own, bool share);
+  Report judge(std::vector<Report> reports, bool share);
+  [[noreturn]] void raise(const Report& failure) const;
+
+  std::shared_ptr<const World> world_ = World::current();
+  std::string name_;
+  OperationPtr operation_;
+  Clock::time_point last_round_ = Clock::now();
+  bool failed_ = false;               // And all members know.
+  std::vector<std::string> results_;  // On the leader, by member.
+};
+
+}  // namespace shardmesh::checkpoint

@@ -1,0 +1,214 @@
+"""Plain safetensors files and Hugging Face folders, against the `safetensors` package."""
+
+import json
+import os
+import struct
+
+import numpy as np
+import pytest
+import reference as ref
+import safetensors
+import safetensors.numpy
+from checkpoints import assert_holds, shard_files
+
+import shardmesh as sm
+
+MAP = "model.safetensors.index.json"
+ARRAYS = {
+    "a": np.arange(24, dtype=np.float32).reshape(4, 6),
+    "b": np.arange(25, dtype=np.int16),
+    "c": np.zeros((0, 3), np.float16),
+    "d": np.array(True),
+}
+
+
+def write_hub(folder):
+    files = {"model-00001-of-00002.safetensors": "ac", "model-00002-of-00002.safetensors": "bd"}
+    for file, names in files.items():
+        safetensors.numpy.save_file({name: ARRAYS[name] for name in names}, folder / file)
+    weight_map = {name: file for file, names in files.items() for name in names}
+    (folder / MAP).write_text(
+        json.dumps({"metadata": {"total_size": 1.5}, "weight_map": weight_map})
+    )
+    return weight_map
+
+
+def read_hub(folder):
+    """As Transformers does."""
+    if (folder / "model.safetensors").exists():
+        return safetensors.numpy.load_file(folder / "model.safetensors")
+    weight_map = json.loads((folder / MAP).read_text())["weight_map"]
+    return {n: safetensors.numpy.load_file(folder / file)[n] for n, file in weight_map.items()}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    rules = sm.Rules({"d": [], "*": ["x", ...]}, sm.create_mesh({"x": 3}))
+    layouts = rules.apply(ARRAYS)
+    sm.save(tmp_path / "saved", {n: sm.distribute(a, layouts[n]) for n, a in ARRAYS.items()})
+    return tmp_path / "saved"
+
+
+def test_a_plain_file_loads_by_its_path_or_its_folder(tmp_path):
+    safetensors.numpy.save_file(ARRAYS, tmp_path / "blob", metadata={"format": "np"})
+    (tmp_path / "model.safetensors").symlink_to("blob")  # As in Hugging Face's cache.
+    for path in (tmp_path / "blob", tmp_path):
+        assert_holds(path, ARRAYS)
+
+
+def test_a_hugging_face_folder_loads(tmp_path):
+    write_hub(tmp_path)
+    assert_holds(tmp_path, ARRAYS)
+    assert_holds(tmp_path / MAP, ARRAYS)
+
+
+def test_every_dtype_means_what_it_does_to_pytorch(tmp_path):
+    torch = pytest.importorskip("torch")
+    import safetensors.torch
+
+    names = ref.DTYPES[:-1]
+    tensors = {name: torch.arange(3).to(getattr(torch, name)) for name in names}
+    safetensors.torch.save_file(tensors, tmp_path / "in.safetensors")
+    assert_holds(
+        tmp_path / "in.safetensors", {n: np.arange(3).astype(ref.np_dtype(n)) for n in names}
+    )
+    sm.export_safetensors(tmp_path / "in.safetensors", tmp_path / "out.safetensors")
+    back = safetensors.torch.load_file(tmp_path / "out.safetensors")
+    assert {n: (t.dtype, t.tolist()) for n, t in back.items()} == {
+        n: (t.dtype, t.tolist()) for n, t in tensors.items()
+    }
+
+
+def test_export_to_one_file_casts_only_floats(saved, tmp_path):
+    file = tmp_path / "new" / "all.safetensors"
+    sm.export_safetensors(saved, file, dtype="float64")
+    merged = safetensors.numpy.load_file(file)
+    np.testing.assert_equal(merged, ARRAYS)
+    assert [merged[name].dtype.name for name in "abcd"] == ["float64", "int16", "float64", "bool"]
+    assert safetensors.safe_open(file, "numpy").metadata() == {"format": "pt"}
+    assert os.listdir(file.parent) == [file.name]
+
+
+def test_export_to_a_folder_replaces_the_weights_and_keeps_the_rest(saved, tmp_path):
+    hub = tmp_path / "hub"
+    hub.mkdir()
+    (hub / "config.json").write_text("{}")
+    sm.export_safetensors(saved, hub, max_file_bytes=96)
+    files = [f"model-0000{k}-of-00002.safetensors" for k in (1, 2)]
+    assert json.loads((hub / MAP).read_text()) == {
+        "metadata": {"total_size": 96 + 50 + 0 + 1},
+        "weight_map": {"a": files[0], "b": files[1], "c": files[1], "d": files[1]},
+    }
+    for limit, count in [(96, 2 + 1), (10**6, 1), (50, 3 + 1)]:
+        sm.export_safetensors(hub, hub, max_file_bytes=limit)
+        np.testing.assert_equal(read_hub(hub), ARRAYS)
+        assert len(os.listdir(hub)) == count + 1
+    assert (hub / "config.json").exists()
+
+
+def test_what_cannot_be_exported(saved, tmp_path):
+    with pytest.raises(sm.InvalidArgumentError, match="would hide the export"):
+        sm.export_safetensors(saved, saved)
+    with pytest.raises(sm.InvalidArgumentError, match="max_file_bytes is 0"):
+        sm.export_safetensors(saved, tmp_path / "hub", max_file_bytes=0)
+    layout = sm.Layout([None], sm.create_mesh({"x": 1}))
+    sm.save(saved, {"z": sm.distribute(np.zeros(2, np.complex128), layout)})
+    with pytest.raises(sm.InvalidArgumentError, match="'z' is complex128"):
+        sm.export_safetensors(saved, tmp_path / "hub")
+    assert os.listdir(tmp_path) == ["saved"]
+
+
+def refusal(path):
+    with pytest.raises(sm.CheckpointError) as caught:
+        assert_holds(path, ARRAYS)
+    return str(caught.value)
+
+
+def test_a_shard_file_is_not_taken_for_whole_tensors(saved):
+    assert "only one device's shards" in refusal(shard_files(saved)[0])
+
+
+def entry(start, stop, shape=(2,), dtype="U8"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
+
+
+def plain(header, data=4):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + bytes(data)
+
+
+BAD_FILES = {
+    "has only 0 bytes": b"",
+    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
+    "torch.save": b"PK\3\4\0\0\x08\x08" + bytes(60),
+    "past the limit of 100000000": struct.pack("<Q", 100_000_001) + b"{}",
+    "18446744073709551615 bytes": b"\xff" * 8 + b"{}",
+    "truncated within its header": plain({"w": entry(0, 2)})[:20],
+    "truncated, and lacks the end of tensor 'v'": plain({"w": entry(0, 2), "v": entry(2, 4)}, 3),
+    "tensor 'v' overlaps tensor 'w'": plain({"w": entry(0, 2), "v": entry(1, 3)}, 3),
+    "2 bytes before tensor 'w' belong to no tensor": plain({"w": entry(2, 4)}),
+    "last 2 bytes belong to no tensor": plain({"w": entry(0, 2)}),
+    "tensor 'w': float32 of shape (2,) takes 8 bytes": plain({"w": entry(0, 4, dtype="F32")}),
+    "tensor 'w': unknown dtype 'F4'": plain({"w": entry(0, 4, dtype="F4")}),
+    "tensor 'w': 'shape' has '-4'": plain({"w": entry(0, 4, [-4])}),
+    "tensor 'w': 'shape' has '4.0'": plain({"w": entry(0, 4, [4.0])}),
+    "tensor 'w': shape: ": plain({"w": entry(0, 0, [2**32, 2**32])}, 0),
+    "tensor 'w': 'data_offsets' is missing": plain({"w": {"dtype": "U8", "shape": [4]}}),
+    "'w' is given twice": plain(b'{"w": {}, "w": {}}'),
+    "in place of an object": plain([]),
+    "nests more than 16 deep": plain(b'{"__metadata__":' + b"[" * 100_000),
+    "a zero byte is not JSON": plain(b'{}\0"w"', 0),
+    "header is damaged at byte 10": plain(b'{"\xff": {}}'),
+}
+
+
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_a_bad_file_is_refused_by_name(tmp_path, message):
+    (tmp_path / "bad.safetensors").write_bytes(BAD_FILES[message])
+    error = refusal(tmp_path / "bad.safetensors")
+    assert "bad.safetensors" in error
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("../outside.safetensors", "outside the checkpoint's folder"),
+        ("sub/../../outside.safetensors", "outside the checkpoint's folder"),
+        ("{outside}", "outside the checkpoint's folder"),
+        ("gone.safetensors", "No such file"),
+        ("pipe.safetensors", "not a regular file"),
+        ("model-00002-of-00002.safetensors", "lacks tensor 'a'"),
+    ],
+)
+def test_a_bad_weight_map_is_refused_with_the_file_and_the_tensor(tmp_path, file, message):
+    hub = tmp_path / "hub"
+    (hub / "sub").mkdir(parents=True)
+    os.mkfifo(hub / "pipe.safetensors")
+    safetensors.numpy.save_file(ARRAYS, tmp_path / "outside.safetensors")
+    file = file.format(outside=tmp_path / "outside.safetensors")
+    (hub / MAP).write_text(json.dumps({"weight_map": write_hub(hub) | {"a": file}}))
+    error = refusal(hub)
+    assert all(part in error for part in (message, file, "tensor 'a'"))
+
+
+def test_a_folder_with_no_checkpoint_says_what_it_has(tmp_path):
+    assert "No such file" in refusal(tmp_path / "gone")
+    assert "holds no checkpoint" in refusal(tmp_path)
+    safetensors.numpy.save_file(ARRAYS, tmp_path / "adapter_model.safetensors")
+    assert "to read 'adapter_model.safetensors', give its path" in refusal(tmp_path)
+
+
+def test_a_file_that_is_rewritten_during_a_load_is_an_error(tmp_path):
+    file = tmp_path / "big.safetensors"
+    safetensors.numpy.save_file({"w": np.zeros(65 << 20, np.uint8)}, file)
+    os.utime(file, (0, 0))
+
+    def overwrite(done, total):
+        with open(file, "r+b") as stream:
+            stream.seek(-1, os.SEEK_END)
+            stream.write(b"\1")
+
+    layout = sm.Layout([None], sm.create_mesh({"x": 1}))
+    with pytest.raises(sm.CheckpointError, match="changed while it was being read"):
+        sm.load(file, {"w": layout}, progress=overwrite)
