@@ -1,8 +1,13 @@
 """What the benchmarks share: timing, and the rows that they report."""
 
 import dataclasses
+import json
+import os
+import shutil
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -51,3 +56,21 @@ def host_seconds(
             call()
         times.append((time.perf_counter() - start) / calls)
     return statistics.median(times[1:])
+
+
+def on_ranks(count: int, script: str, *args: str, gpus: bool = False) -> dict[str, float] | None:
+    """Runs `script *args FOLDER` under mpirun, and returns the JSON it left in FOLDER/seconds."""
+    if shutil.which("mpirun") is None:
+        print("skipped, there is no mpirun")
+        return None
+    mpirun = ["mpirun", "-n", str(count), "--allow-run-as-root", "--oversubscribe"]
+    mpirun += ["--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
+    mpirun += ["--mca", "oob_tcp_if_include", "lo"]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    env["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // count, 1))
+    if not gpus:
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*mpirun, sys.executable, script, *args, folder]
+        subprocess.run(command, env=os.environ | env, stdout=subprocess.DEVNULL, check=True)
+        return dict(json.loads(Path(folder, "seconds").read_text()))

@@ -18,6 +18,7 @@ SUITES = {
     "ranks": ("between_ranks", "run"),
     "sync": ("sync", "run"),
     "sync-gpu": ("sync", "on_gpus"),
+    "checkpoint": ("checkpoint", "run"),
 }
 NEED_GPU = {"gpu", "host", "sync-gpu"}
 

@@ -6,17 +6,14 @@ read and write the same PyTorch tensors, and take turns.
 
 import json
 import os
-import shutil
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from common import Row
+from common import Row, on_ranks
 
 import shardmesh as sm
 
@@ -118,20 +115,9 @@ def one_rank(device: str, folder: Path) -> None:
 
 
 def measure(device: str, where: str) -> Iterator[Row]:
-    if shutil.which("mpirun") is None:
-        print("skipped, there is no mpirun")
+    seconds = on_ranks(6, __file__, device, gpus=device == "cuda")
+    if seconds is None:
         return
-    mpirun = ["mpirun", "-n", "6", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    mpirun += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
-    mpirun += ["--mca", "oob_tcp_if_include", "lo"]
-    env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    env["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // 6, 1))
-    if device == "cpu":
-        env["CUDA_VISIBLE_DEVICES"] = ""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*mpirun, sys.executable, __file__, device, folder]
-        subprocess.run(command, env=os.environ | env, stdout=subprocess.DEVNULL, check=True)
-        seconds = json.loads(Path(folder, "seconds").read_text())
     ours = seconds["shardmesh"]
     for peer, case in [("gather", "gather-and-slice"), ("cast first", "the same, cast first")]:
         beside = {"shardmesh ms": ours * 1e3, "PyTorch ms": seconds[peer] * 1e3}
