@@ -5,6 +5,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/executable.h"
 #include "shardmesh/device/plan_cache.h"
+#include "shardmesh/device/worker.h"
 #include "shardmesh/runtime/buffer.h"
 
 namespace shardmesh {
@@ -159,26 +160,36 @@ Tensor Device::gather(const DTensor& tensor) {
 }
 
 Tensor Device::copy(const Tensor& tensor, Memory memory, const Streams& streams) {
-  constexpr std::string_view kOperation = "copy";
-  const auto world = World::current();
-  const Queues queues(kOperation, streams, {memory});
-  refuse_capture(kOperation, queues);
+  const Queues queues("copy", streams, {memory});
+  refuse_capture("copy", queues);
   Tensor result =
       allocate_dense(tensor.shape(), tensor.dtype(), memory, *resources_, queues[memory]);
-  const DTensor source(tensor);
-  const DTensor out(result);
-  const Request request{&source,
-                        &out,
-                        out.layout(),
-                        tensor.dtype(),
-                        as_lone_array(kOperation, *world, source),
-                        as_lone_array(kOperation, *world, out)};
-  run(kOperation, {&request, 1}, {.streams = streams});
-  if (!memory.is_gpu()) world->await_verdict();
+  copy_into(tensor, result, streams);
   return result;
 }
 
+void Device::copy_into(const Tensor& tensor, const Tensor& out, const Streams& streams) {
+  constexpr std::string_view kOperation = "copy";
+  if (tensor.shape() != out.shape() || out.read_only()) {
+    fail("{}: the source has shape {}, and the {}destination {}; give a writable one of that shape",
+         kOperation, to_string(tensor.shape()), out.read_only() ? "read-only " : "",
+         to_string(out.shape()));
+  }
+  const auto world = World::current();
+  const DTensor source(tensor);
+  const DTensor destination(out);
+  const Request request{&source,
+                        &destination,
+                        destination.layout(),
+                        out.dtype(),
+                        as_lone_array(kOperation, *world, source),
+                        as_lone_array(kOperation, *world, destination)};
+  run(kOperation, {&request, 1}, {.streams = streams});
+  if (!out.memory().is_gpu()) world->await_verdict();
+}
+
 void Device::synchronize() {
+  Worker::synchronize_all();
   World::current()->synchronize();
   Buffer::collect();
 }

@@ -7,6 +7,7 @@
 #include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
+#include "shardmesh/device/worker.h"
 #include "shardmesh/runtime/buffer.h"
 
 namespace shardmesh {
@@ -261,6 +262,7 @@ void Executable::run(Binding& binding, Resources& resources, const Queues& queue
 
 void Executable::run_in_job(Binding& binding, Resources& resources, const Queues& queues) const {
   Job& job = *world_->job();
+  Worker::await_turn();
   const std::lock_guard lock(job.mutex());
   Transport& transport =
       carrier_.is_gpu() ? job.gpu_transport() : job.host_transport(operation_->members);

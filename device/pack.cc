@@ -1,4 +1,4 @@
-// Device::pack, which checks components against a layout.
+#include "shardmesh/device/pack.h"
 
 #include <algorithm>
 
@@ -10,27 +10,25 @@
 namespace shardmesh {
 namespace {
 
-constexpr std::string_view kOperation = "pack";
-
-void check_kinds(const std::vector<Tensor>& components, const Layout& layout, DType dtype,
-                 std::int64_t rank) {
+void check_kinds(std::string_view operation, const std::vector<ShardDescription>& components,
+                 const Layout& layout, DType dtype, std::int64_t rank) {
   for (std::size_t c = 0; c < components.size(); ++c) {
-    const Tensor& component = components[c];
-    if (std::ssize(component.shape()) != rank) {
+    const ShardDescription& component = components[c];
+    if (std::ssize(component.shape) != rank) {
       fail(
-          "pack: component {} has rank {} (shape {}), but layout {} needs rank {}; give each "
+          "{}: component {} has rank {} (shape {}), but layout {} needs rank {}; give each "
           "device's shard with all its dimensions",
-          c, component.shape().size(), to_string(component.shape()), layout.summary(), rank);
+          operation, c, component.shape.size(), to_string(component.shape), layout.summary(), rank);
     }
-    if (component.dtype() != dtype) {
-      fail("pack: component {} has dtype {}, but the tensor has {}; convert them to one dtype", c,
-           name(component.dtype()), name(dtype));
+    if (component.dtype != dtype) {
+      fail("{}: component {} has dtype {}, but the tensor has {}; convert them to one dtype",
+           operation, c, name(component.dtype), name(dtype));
     }
   }
 }
 
 /// The size of a dimension, from one component for each of its pieces.
-std::int64_t infer_size(const std::vector<Tensor>& components,
+std::int64_t infer_size(std::string_view operation, const std::vector<ShardDescription>& components,
                         const std::vector<std::int64_t>& positions, const Layout& layout,
                         std::int64_t dim) {
   const Split& split = layout.split(dim);
@@ -38,23 +36,23 @@ std::int64_t infer_size(const std::vector<Tensor>& components,
   const Partition partition(layout.mesh(), split, 0);
   Dims sizes(partition.num_pieces(), -1);
   for (std::size_t c = components.size(); c-- > 0;) {
-    sizes[partition.piece_of(positions[c])] = components[c].shape()[dim];
+    sizes[partition.piece_of(positions[c])] = components[c].shape[dim];
   }
   const auto [smallest, largest] = std::minmax_element(sizes.begin(), sizes.end());
   if (*smallest < 0) {
     fail(
-        "pack: other processes hold part of dimension {} of layout {}, so its size is unknown "
+        "{}: other processes hold part of dimension {} of layout {}, so its size is unknown "
         "here; give shape",
-        dim, layout.summary());
+        operation, dim, layout.summary());
   }
   if (split.repeat && sizes.size() > 1 && *largest > 0 && *largest <= split.block) {
-    fail("pack: under layout {}, the shards of dimension {} may repeat each other; give shape",
-         layout.summary(), dim);
+    fail("{}: under layout {}, the shards of dimension {} may repeat each other; give shape",
+         operation, layout.summary(), dim);
   }
   std::int64_t total = 0;
   for (const std::int64_t size : sizes) {
     if (__builtin_add_overflow(total, size, &total)) {
-      fail("pack: the sizes of dimension {} overflow; check the components", dim);
+      fail("{}: the sizes of dimension {} overflow; check the components", operation, dim);
     }
   }
   return total;
@@ -62,57 +60,66 @@ std::int64_t infer_size(const std::vector<Tensor>& components,
 
 }  // namespace
 
-// NOLINTNEXTLINE(readability-convert-member-functions-to-static): part of the Device's interface.
-DTensor Device::pack(const std::vector<Tensor>& components, const Layout& layout,
-                     const std::optional<Dims>& shape, std::optional<DType> dtype) {
+Packing check_shards(std::string_view operation, const std::vector<ShardDescription>& components,
+                     const Layout& layout, const std::optional<Dims>& shape,
+                     std::optional<DType> dtype) {
   const auto world = World::current();
-  const auto bound = world->bind(kOperation, layout.mesh());
+  const auto bound = world->bind(operation, layout.mesh());
   const std::vector<std::int64_t>& positions = bound->positions;
-  if (layout.type() == LayoutType::kEmpty) layout.check_shape(kOperation, {});
+  if (layout.type() == LayoutType::kEmpty) layout.check_shape(operation, {});
   if (components.size() != positions.size()) {
-    fail("pack: there are {} components, but mesh {} has {} local devices; give one for each",
-         components.size(), layout.mesh().summary(), positions.size());
+    fail("{}: there are {} components, but mesh {} has {} local devices; give one for each",
+         operation, components.size(), layout.mesh().summary(), positions.size());
   }
   if (components.empty() && !(shape && dtype)) {
-    fail("pack: this process holds no device of mesh {}; give shape and dtype, or use empty",
-         layout.mesh().summary());
+    fail("{}: this process holds no device of mesh {}; give shape and dtype, or use empty",
+         operation, layout.mesh().summary());
   }
-  if (!dtype) dtype = components[0].dtype();
-  const std::int64_t rank = !layout.is_single_device()
-                                ? layout.rank()
-                                : std::ssize(shape ? *shape : components[0].shape());
-  check_kinds(components, layout, *dtype, rank);
+  if (!dtype) dtype = components[0].dtype;
+  const std::int64_t rank =
+      !layout.is_single_device() ? layout.rank() : std::ssize(shape ? *shape : components[0].shape);
+  check_kinds(operation, components, layout, *dtype, rank);
 
   Dims global = shape.value_or(Dims());
   for (std::int64_t d = 0; !shape && d < rank; ++d) {
-    global.push_back(infer_size(components, positions, layout, d));
+    global.push_back(infer_size(operation, components, positions, layout, d));
   }
-  check_shape(kOperation, global, *dtype);
-  layout.check_shape(kOperation, global);
+  layout.check_shape(operation, global);
   if (!layout.partial().axes.empty())
-    check_reducible(kOperation, *dtype, layout.partial().reduction);
+    check_reducible(operation, *dtype, layout.partial().reduction);
 
   std::vector<std::pair<std::int64_t, std::int32_t>> places;
   for (std::size_t c = 0; c < components.size(); ++c) {
     const Slot& slot = bound->placement[positions[c]];
     if (const Dims wanted = layout.shard_shape(global, positions[c]);
-        components[c].shape() != wanted) {
+        components[c].shape != wanted) {
       fail(
-          "pack: component {} (position {}) has shape {}, but layout {} gives it {} of the global "
+          "{}: component {} (position {}) has shape {}, but layout {} gives it {} of the global "
           "shape {}; cut it as shard_ranges says, or declare the sizes in a Split",
-          c, positions[c], to_string(components[c].shape()), layout.summary(), to_string(wanted),
-          to_string(global));
+          operation, c, positions[c], to_string(components[c].shape), layout.summary(),
+          to_string(wanted), to_string(global));
     }
-    if (const Memory wanted = world->memory_of(slot.rank); components[c].memory() != wanted) {
+    if (const Memory wanted = world->memory_of(slot.rank); components[c].memory != wanted) {
       fail(
-          "pack: component {} is on {}, but its device {} is on {}; pack does not copy, so move "
+          "{}: component {} is on {}, but its device {} is on {}; pack does not copy, so move "
           "it there or use distribute",
-          c, components[c].memory().to_string(), layout.mesh().device_at(positions[c]),
+          operation, c, components[c].memory.to_string(), layout.mesh().device_at(positions[c]),
           wanted.to_string());
     }
     places.emplace_back(positions[c], slot.index);
   }
-  return assemble(global, *dtype, layout, components, places);
+  return {std::move(global), *dtype, std::move(places)};
+}
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): part of the Device's interface.
+DTensor Device::pack(const std::vector<Tensor>& components, const Layout& layout,
+                     const std::optional<Dims>& shape, std::optional<DType> dtype) {
+  std::vector<ShardDescription> shards;
+  shards.reserve(components.size());
+  for (const Tensor& c : components) shards.push_back({c.shape(), c.dtype(), c.memory()});
+  const Packing packing = check_shards("pack", shards, layout, shape, dtype);
+  check_shape("pack", packing.shape, packing.dtype);
+  return assemble(packing.shape, packing.dtype, layout, components, packing.places);
 }
 
 }  // namespace shardmesh

@@ -3,6 +3,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/wait.h"
+#include "shardmesh/device/worker.h"
 #include "shardmesh/mesh/device_name.h"
 #include "shardmesh/runtime/gpu.h"
 
@@ -88,6 +89,7 @@ void World::wait(Marker& marker) const {
 }
 
 void World::synchronize() const {
+  Worker::await_turn();
   for (Backend* started : started_backends()) {
     for (const auto& marker : started->own_work()) wait(*marker);
   }
