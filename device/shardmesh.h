@@ -6,7 +6,9 @@
 #include "shardmesh/core/error.h"
 #include "shardmesh/device/cluster.h"
 #include "shardmesh/device/collective_ops.h"
+#include "shardmesh/device/creation.h"
 #include "shardmesh/device/device.h"
+#include "shardmesh/device/iterator.h"
 #include "shardmesh/device/transfer.h"
 #include "shardmesh/device/views.h"
 
