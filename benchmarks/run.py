@@ -16,6 +16,7 @@ SUITES = {
     "cpu": ("cpu", "run"),
     "planning": ("planning", "run"),
     "ranks": ("between_ranks", "run"),
+    "values": ("values", "run"),
     "sync": ("sync", "run"),
     "sync-gpu": ("sync", "on_gpus"),
     "checkpoint": ("checkpoint", "run"),

@@ -27,6 +27,7 @@ void bind_tensors(py::module_& module);
 void bind_operations(py::module_& module);
 void bind_cluster(py::module_& module);
 void bind_checkpoint(py::module_& module);
+void bind_dtensor_device(py::module_& module);
 void bind_interop(py::module_& module);
 
 // Arguments. `what` names one in errors, as in "relayout: max_scratch".
@@ -43,6 +44,11 @@ PlanOptions to_plan_options(py::handle max_scratch, bool native_collectives, boo
 [[noreturn]] void refuse_type(py::handle value, std::string_view what, std::string_view wanted);
 
 py::tuple to_tuple(const Dims& dims);
+/// For each dimension, a list of (start, stop).
+py::list to_list(const ShardRanges& ranges);
+
+/// The relayout of a sparse tensor, or of one that belongs to a DTensorDevice; else a null object.
+py::object relayout_special(py::handle tensor, py::handle layout, const RelayoutOptions& options);
 
 /// Keeps a Python object alive from C++; the last copy may be dropped on any thread.
 std::shared_ptr<py::object> keep(py::object object);

@@ -166,6 +166,7 @@ PYBIND11_MODULE(_core, module) {
   bind_operations(module);
   bind_cluster(module);
   bind_checkpoint(module);
+  bind_dtensor_device(module);
   bind_interop(module);
 }
 

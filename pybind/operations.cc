@@ -3,6 +3,7 @@
 #include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
+#include "shardmesh/device/counters.h"
 #include "shardmesh/device/shardmesh.h"
 #include "shardmesh/pybind/bindings.h"
 #include "shardmesh/pybind/rules.h"
@@ -112,9 +113,13 @@ py::object relayout_batch(py::handle tensors, py::handle layout, py::handle dtyp
     return relayout_batch(kept, layouts, dtype, out, stream, max_scratch, native_collectives,
                           fast_reductions);
   }
-  const Batch batch("relayout", tensors);
   RelayoutOptions options =
       to_options(dtype, stream, max_scratch, native_collectives, fast_reductions);
+  static const py::handle plain = py::type::of<DTensor>();
+  if (!py::type::handle_of(tensors).is(plain) && out.is_none()) {
+    if (py::object result = relayout_special(tensors, layout, options)) return result;
+  }
+  const Batch batch("relayout", tensors);
   options.plan.label = batch.label();
   const std::vector<Layout> layouts =
       !out.is_none() && layout.is_none()
@@ -148,25 +153,10 @@ DTensor pack_arrays(py::handle arrays, const Layout& layout, py::handle shape, p
 }
 
 py::dict stats() {
-  const DeviceStats s = default_device().stats();
-  const std::initializer_list<std::pair<const char*, std::int64_t>> counters = {
-      {"plan_hits", s.plan_hits},
-      {"plan_misses", s.plan_misses},
-      {"plans_cached", s.plans_cached},
-      {"launches", s.launches},
-      {"bytes_written", s.bytes_written},
-      {"exchanges", s.exchanges},
-      {"native_collectives", s.native_collectives},
-      {"messages_sent", s.messages_sent},
-      {"bytes_sent", s.bytes_sent},
-      {"bytes_sent_between_hosts", s.bytes_sent_between_hosts},
-      {"allocations", s.allocator.allocations},
-      {"system_allocations", s.allocator.system_allocations},
-      {"bytes_in_use", s.allocator.bytes_in_use},
-      {"peak_bytes_in_use", s.allocator.peak_bytes_in_use},
-      {"bytes_cached", s.allocator.bytes_cached}};
   py::dict result;
-  for (const auto& counter : counters) result[counter.first] = counter.second;
+  for (const auto& [key, value] : named_counters(default_device().stats())) {
+    result[py::str(key)] = value;
+  }
   return result;
 }
 
@@ -255,26 +245,6 @@ void bind_transfer(py::module_& module) {
 }  // namespace
 
 void bind_operations(py::module_& module) {
-  module.def(
-      "distribute",
-      [](py::handle array, const Layout& layout, py::handle dtype, py::handle stream,
-         py::handle max_scratch) {
-        const RelayoutOptions options = to_options(dtype, stream, max_scratch, true, false);
-        const Tensor whole = to_tensor(array, options.streams, "distribute");
-        return without_gil([&] { return distribute(whole, layout, options); });
-      },
-      "array"_a, "layout"_a, py::kw_only(), "dtype"_a = py::none(), "stream"_a = py::none(),
-      "max_scratch"_a = py::none(), "Copies each local device's shard out of a whole array.");
-  module.def(
-      "empty",
-      [](py::handle shape, py::handle dtype, const Layout& layout, py::handle stream) {
-        const Dims dims = to_dims(shape, "empty: shape");
-        const DType type = to_dtype(dtype);
-        const Streams streams = to_streams(stream);
-        return without_gil([&] { return empty(dims, type, layout, streams); });
-      },
-      "shape"_a, "dtype"_a, "layout"_a, py::kw_only(), "stream"_a = py::none(),
-      "A dense tensor that is not initialised.");
   module.def("pack", &pack_arrays, "components"_a, "layout"_a, "shape"_a = py::none(),
              py::kw_only(), "dtype"_a = py::none(), "stream"_a = py::none(),
              "Joins one array for each local device into a DTensor, with no copy.");

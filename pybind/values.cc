@@ -207,14 +207,8 @@ py::dict partial_of(const Layout& layout) {
 }
 
 py::list shard_ranges(const Layout& layout, py::handle shape, py::handle position) {
-  py::list dims;
-  for (const auto& ranges : layout.shard_ranges(to_dims(shape, "shard_ranges: shape"),
-                                                to_integer(position, "shard_ranges: position"))) {
-    py::list pairs;
-    for (const Range& range : ranges) pairs.append(py::make_tuple(range.start, range.stop));
-    dims.append(pairs);
-  }
-  return dims;
+  return to_list(layout.shard_ranges(to_dims(shape, "shard_ranges: shape"),
+                                     to_integer(position, "shard_ranges: position")));
 }
 
 void bind_layout(py::module_& module) {
@@ -237,6 +231,10 @@ void bind_layout(py::module_& module) {
              return Layout::from_specs(specs, mesh, type);
            }),
            "type"_a, "sharding_specs"_a, "mesh"_a)
+      .def(py::init([](const std::vector<std::string>& specs, const Mesh& mesh) {
+             return Layout::from_specs(specs, mesh);
+           }),
+           py::kw_only(), "sharding_specs"_a, "mesh"_a)
       .def(py::init(&Layout::replicated), "mesh"_a, "rank"_a)
       .def(py::init([](const Mesh& mesh, std::int64_t rank, const std::string& batch_dim,
                        std::int64_t axis) {
@@ -285,6 +283,16 @@ void bind_layout(py::module_& module) {
 }
 
 }  // namespace
+
+py::list to_list(const ShardRanges& ranges) {
+  py::list dims;
+  for (const std::vector<Range>& dim : ranges) {
+    py::list pairs;
+    for (const Range& range : dim) pairs.append(py::make_tuple(range.start, range.stop));
+    dims.append(pairs);
+  }
+  return dims;
+}
 
 void bind_values(py::module_& module) {
   bind_mesh(module);

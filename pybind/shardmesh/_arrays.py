@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 from typing import Any
 
@@ -23,6 +24,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 def dtype_name(dtype: Any) -> str:
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
+    if type(dtype).__module__.startswith("tensorflow"):
+        return str(dtype.name)
     if dtype is not None:
         with contextlib.suppress(TypeError):
             return str(np.dtype(dtype).name)
@@ -49,6 +52,33 @@ def as_plain_numpy(value: Any, operation: str) -> NDArray[Any]:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
         array.setflags(write=False)
     return array
+
+
+def as_number(value: Any, what: str) -> int | float | complex:
+    """Python's own number, from one of NumPy's or an array of no dimensions."""
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(number, int | float | complex):
+        raise ArgumentTypeError(f"{what} must be a number, not {type(value).__name__}")
+    return number
+
+
+def as_seed(seed: Any) -> int:
+    """One integer of 64 bits, or a pair of 32 as TensorFlow's stateless functions take."""
+    try:
+        parts = [operator.index(part) for part in (seed if np.ndim(seed) == 1 else [seed])]
+    except TypeError:
+        raise ArgumentTypeError(f"seed must be an integer or two, not {seed!r}") from None
+    bits = 64 if len(parts) == 1 else 32
+    if len(parts) not in (1, 2) or not all(-(2 ** (bits - 1)) <= p < 2**bits for p in parts):
+        raise InvalidArgumentError(f"seed is {seed!r}; give one integer of 64 bits, or two of 32")
+    return sum(part % 2**bits << 32 * i for i, part in enumerate(reversed(parts)))
+
+
+def as_indices(indices: Any, rank: int) -> Any:
+    """An empty list has no dtype or rank of its own."""
+    if isinstance(indices, list | tuple) and np.size(indices) == 0:
+        return np.zeros((len(indices), rank), np.int64)
+    return indices
 
 
 def export(array: Any, stream: int | None) -> tuple[object, bool]:

@@ -24,6 +24,14 @@ class ParseError(InvalidArgumentError):
         self.offset = offset
 
 
+class UnimplementedError(InvalidArgumentError):
+    """From `dtensor_device.Pack`, under TensorFlow's name: the components' shapes differ."""
+
+
+class InternalError(InvalidArgumentError):
+    """From `dtensor_device.Pack`, under TensorFlow's name: mixed dtypes, or an unknown mesh."""
+
+
 class UnavailableError(Error, RuntimeError):
     """A GPU, driver or library that the call needs is missing."""
 

@@ -1,0 +1,23 @@
+#include "shardmesh/device/counters.h"
+
+namespace shardmesh {
+
+Counters named_counters(const DeviceStats& stats) {
+  return {{"plan_hits", stats.plan_hits},
+          {"plan_misses", stats.plan_misses},
+          {"plans_cached", stats.plans_cached},
+          {"launches", stats.launches},
+          {"bytes_written", stats.bytes_written},
+          {"exchanges", stats.exchanges},
+          {"native_collectives", stats.native_collectives},
+          {"messages_sent", stats.messages_sent},
+          {"bytes_sent", stats.bytes_sent},
+          {"bytes_sent_between_hosts", stats.bytes_sent_between_hosts},
+          {"allocations", stats.allocator.allocations},
+          {"system_allocations", stats.allocator.system_allocations},
+          {"bytes_in_use", stats.allocator.bytes_in_use},
+          {"peak_bytes_in_use", stats.allocator.peak_bytes_in_use},
+          {"bytes_cached", stats.allocator.bytes_cached}};
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,93 @@
+#include "shardmesh/sparse/locator.h"
+
+#include <algorithm>
+
+namespace shardmesh {
+
+Locator::Locator(const Layout& layout, const Dims& shape)
+    : num_positions_(layout.mesh().num_positions()) {
+  const Mesh& mesh = layout.mesh();
+  std::vector<bool> used(mesh.axes().size());
+  for (std::int64_t d = 0; d < std::ssize(shape); ++d) {
+    dims_.push_back({Partition(mesh, layout.split(d), shape[d])});
+    for (const std::string& axis : layout.split(d).axes) used[mesh.axis_index(axis)] = true;
+  }
+  for (const std::string& axis : layout.partial().axes) {
+    pending_.add(mesh, mesh.axis_index(axis));
+    used[mesh.axis_index(axis)] = true;
+  }
+  for (int axis = 0; axis < std::ssize(used); ++axis) {
+    if (!used[axis]) replicas_.add(mesh, axis);
+  }
+}
+
+std::int64_t Locator::cell(std::span<const std::int64_t> index) {
+  bool moved = false;
+  for (std::size_t d = 0; d < dims_.size(); ++d) {
+    Dim& dim = dims_[d];
+    if (index[d] >= dim.range.start && index[d] < dim.range.stop) continue;
+    dim.segment = dim.partition.segment_at(index[d]);
+    dim.piece = dim.partition.piece_at(dim.segment, index[d]);
+    dim.range = dim.partition.range(dim.segment, dim.piece);
+    dim.local_start = dim.partition.local_offset(dim.segment, dim.piece);
+    moved = true;
+  }
+  if (!moved) return cell_;
+  std::int64_t segments = 0;
+  std::int64_t position = 0;
+  for (const Dim& dim : dims_) {
+    segments = segments * dim.partition.num_segments() + dim.segment;
+    position += dim.partition.position_of(dim.piece);
+  }
+  return cell_ = segments * num_positions_ + position;
+}
+
+Dims Locator::holders() const {
+  Dims positions(replicas_.size());
+  for (std::int64_t r = 0; r < replicas_.size(); ++r) positions[r] = replicas_.offset_of(r);
+  for (const Dim& dim : dims_) {
+    const Range twins = dim.partition.twins(dim.segment, dim.piece);
+    Dims more;
+    for (std::int64_t piece = twins.start; piece < twins.stop; ++piece) {
+      for (const std::int64_t p : positions) more.push_back(p + dim.partition.position_of(piece));
+    }
+    positions = std::move(more);
+  }
+  return positions;
+}
+
+std::int64_t Locator::pending_offset(std::int64_t position) const {
+  return pending_.offset_of(pending_.index_of(position));
+}
+
+void Locator::to_local(std::span<const std::int64_t> index, std::int64_t position,
+                       Dims& local) const {
+  local.resize(dims_.size());
+  for (std::size_t d = 0; d < dims_.size(); ++d) {
+    const Dim& dim = dims_[d];
+    // Twins share this range, but may hold different amounts of the segments before it.
+    const std::int64_t piece = dim.segment == 0 ? dim.piece : dim.partition.piece_of(position);
+    local[d] =
+        index[d] - dim.range.start +
+        (piece == dim.piece ? dim.local_start : dim.partition.local_offset(dim.segment, piece));
+  }
+}
+
+ShardOrigin::ShardOrigin(ShardRanges ranges) : ranges_(std::move(ranges)) {
+  for (const std::vector<Range>& dim : ranges_) {
+    Dims& stops = local_stops_.emplace_back();
+    for (const Range& range : dim)
+      stops.push_back((stops.empty() ? 0 : stops.back()) + range.size());
+  }
+}
+
+void ShardOrigin::to_global(std::span<const std::int64_t> local, Dims& global) const {
+  global.resize(local.size());
+  for (std::size_t d = 0; d < local.size(); ++d) {
+    const Dims& stops = local_stops_[d];
+    const auto stop = std::upper_bound(stops.begin(), stops.end(), local[d]);
+    global[d] = ranges_[d][stop - stops.begin()].stop - (*stop - local[d]);
+  }
+}
+
+}  // namespace shardmesh

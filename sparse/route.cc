@@ -1,0 +1,182 @@
+#include "shardmesh/sparse/route.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/hash.h"
+#include "shardmesh/device/world.h"
+#include "shardmesh/sparse/locator.h"
+#include "shardmesh/sparse/mail.h"
+
+namespace shardmesh {
+namespace {
+
+/// The holder that serves a process: one of its own, else of its host, else any, in rotation.
+std::int64_t choose_sender(const Dims& holders, const Placement& placement, const Slot& receiver) {
+  const auto distance = [&](std::int64_t position) {
+    const Slot& slot = placement[position];
+    return slot.rank.process == receiver.rank.process ? 0 : slot.host == receiver.host ? 1 : 2;
+  };
+  const int least = distance(*std::ranges::min_element(holders, {}, distance));
+  Dims nearest = holders;
+  std::erase_if(nearest, [&](std::int64_t position) { return distance(position) != least; });
+  return nearest[receiver.rank.process % nearest.size()];
+}
+
+/// Sorts this process's entries by the processes that are to get them from it.
+class Router {
+ public:
+  Router(std::string_view operation, const SparseDTensor& tensor, const Layout& layout)
+      : tensor_(tensor),
+        from_(World::current()->bind(operation, tensor.layout().mesh())),
+        to_(World::current()->bind(operation, layout.mesh())),
+        source_(tensor.layout(), tensor.shape()),
+        target_(layout, tensor.shape()) {
+    if (from_->positions.size() != tensor.components().size()) {
+      fail("{}: mesh {} no longer has the tensor's devices; make tensors after initialize",
+           operation, tensor.layout().mesh().summary());
+    }
+    for (const Placement* placement : {&from_->placement, &to_->placement}) {
+      for (const Rank& rank : placement->ranks()) {
+        members_.push_back(rank.process);
+        on_gpus_ = on_gpus_ && rank.kind == DeviceKind::kGpu;
+      }
+    }
+    std::sort(members_.begin(), members_.end());
+    members_.erase(std::unique(members_.begin(), members_.end()), members_.end());
+    outboxes_.assign(members_.size(), Entries(tensor.shape().size(), tensor.dtype()));
+    label_ = Hasher()
+                 .add_all(tensor.shape())
+                 .add(tensor.dtype())
+                 .add(tensor.layout().portable_hash())
+                 .add(layout.portable_hash())
+                 .add(from_->placement.hash())
+                 .add(to_->placement.hash())
+                 .value();
+  }
+
+  const std::vector<std::int32_t>& members() const { return members_; }
+  bool on_gpus() const { return on_gpus_; }
+  std::uint64_t label() const { return label_; }
+  std::vector<Entries>& outboxes() { return outboxes_; }
+  std::size_t member(std::int32_t process) const {
+    return std::find(members_.begin(), members_.end(), process) - members_.begin();
+  }
+
+  void add(std::size_t component, const Entries& entries) {
+    const std::int64_t position = from_->positions[component];
+    const ShardOrigin origin(tensor_.layout().shard_ranges(tensor_.shape(), position));
+    std::map<std::pair<std::int64_t, std::int64_t>, std::vector<std::size_t>> known;
+    auto last = known.end();
+    Dims index;
+    for (std::size_t e = 0; e < entries.size(); ++e) {
+      origin.to_global(entries.index(e), index);
+      const std::pair cells(source_.cell(index), target_.cell(index));
+      if (last == known.end() || last->first != cells) last = known.find(cells);
+      if (last == known.end()) last = known.emplace(cells, served_by(position)).first;
+      for (const std::size_t m : last->second) outboxes_[m].add(index, entries.value(e));
+    }
+  }
+
+ private:
+  /// The members that get the locators' last cells from `position`.
+  std::vector<std::size_t> served_by(std::int64_t position) const {
+    Dims holders = source_.holders();
+    for (std::int64_t& holder : holders) holder += source_.pending_offset(position);
+    std::map<std::int32_t, Slot> receivers;
+    for (const std::int64_t p : target_.holders()) {
+      receivers.emplace(to_->placement[p].rank.process, to_->placement[p]);
+    }
+    std::vector<std::size_t> served;
+    for (const auto& [process, slot] : receivers) {
+      if (choose_sender(holders, from_->placement, slot) == position)
+        served.push_back(member(process));
+    }
+    return served;
+  }
+
+  const SparseDTensor& tensor_;
+  std::shared_ptr<const BoundMesh> from_;
+  std::shared_ptr<const BoundMesh> to_;
+  Locator source_;
+  Locator target_;
+  std::vector<std::int32_t> members_;
+  bool on_gpus_ = true;
+  std::uint64_t label_;
+  std::vector<Entries> outboxes_;  // By member.
+};
+
+}  // namespace
+
+Entries fetch_entries(std::string_view operation, const SparseDTensor& tensor, const Layout& layout,
+                      Device& device) {
+  const auto world = World::current();
+  Router router(operation, tensor, layout);
+  const std::size_t own = router.member(world->self());
+  if (own == router.members().size()) return {tensor.shape().size(), tensor.dtype()};
+  for (std::size_t c = 0; c < tensor.components().size(); ++c) {
+    router.add(c, Entries::read(fmt::format("{}: component {}", operation, c),
+                                tensor.components()[c], device));
+  }
+  Entries entries = std::move(router.outboxes()[own]);
+  if (router.members().size() > 1) {
+    Mail outgoing;
+    for (std::size_t m = 0; m < router.members().size(); ++m) {
+      const std::int64_t before = std::ssize(outgoing.bytes);
+      if (m != own) router.outboxes()[m].encode(outgoing.bytes);
+      outgoing.sizes.push_back(std::ssize(outgoing.bytes) - before);
+    }
+    router.outboxes().clear();
+    const Memory carrier = router.on_gpus() && world->job() != nullptr
+                               ? Memory::gpu(world->job()->gpu())
+                               : Memory::host();
+    const Mail incoming =
+        exchange_mail(operation, router.members(), outgoing, carrier, router.label(), device);
+    std::span<const std::byte> rest = incoming.bytes;
+    for (const std::int64_t size : incoming.sizes) {
+      entries.add_encoded(rest.first(size));
+      rest = rest.subspan(size);
+    }
+  }
+  entries.sort();
+  return entries;
+}
+
+SparseDTensor deal_entries(std::string_view operation, const Entries& entries, const Dims& shape,
+                           DType dtype, const Layout& layout, Device& device) {
+  const auto world = World::current();
+  const auto bound = world->bind(operation, layout.mesh());
+  const Dims& positions = bound->positions;
+  std::unordered_map<std::int64_t, std::size_t> component_at;
+  for (std::size_t c = 0; c < positions.size(); ++c) component_at[positions[c]] = c;
+
+  Locator locator(layout, shape);
+  std::unordered_map<std::int64_t, std::vector<std::size_t>> local_holders;  // By cell.
+  std::vector<Entries> shards(positions.size(), Entries(shape.size(), dtype));
+  Dims local;
+  for (std::size_t e = 0; e < entries.size(); ++e) {
+    const auto [holders, fresh] = local_holders.try_emplace(locator.cell(entries.index(e)));
+    for (const std::int64_t position : fresh ? locator.holders() : Dims()) {
+      const auto found = component_at.find(position);
+      if (found != component_at.end()) holders->second.push_back(found->second);
+    }
+    for (const std::size_t c : holders->second) {
+      locator.to_local(entries.index(e), positions[c], local);
+      shards[c].add(local, entries.value(e));
+    }
+  }
+
+  std::vector<SparseTensor> components;
+  for (std::size_t c = 0; c < positions.size(); ++c) {
+    const Slot& slot = bound->placement[positions[c]];
+    const Entries shard = std::move(shards[c]);
+    components.push_back(on_device(
+        shard.write(layout.shard_shape(shape, positions[c]), world->memory_of(slot.rank), device),
+        slot.index));
+  }
+  return {shape, dtype, layout, std::move(components)};
+}
+
+}  // namespace shardmesh
