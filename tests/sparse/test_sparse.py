@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import reference as ref
 from arrays import assert_same_bits
-from properties import Side, _draw_mesh
+from properties import Side, draw_mesh
 from ranks import run_ranks
 
 import shardmesh as sm
@@ -44,7 +44,7 @@ def check_random_relayout(seed, device_types):
     values = numbers.integers(1, 9, shape) * (numbers.random(shape) < 0.3)
     whole = np.asarray(values, np.float32).astype(ref.np_dtype(dtype))
     source, target = (
-        Side(rng, shape, dtype, *_draw_mesh(rng, kind), rng.choice([None, None, "sum"]))
+        Side(rng, shape, dtype, *draw_mesh(rng, kind), rng.choice([None, None, "sum"]))
         for kind in device_types
     )
     indices, values, _ = entries_of(whole)
