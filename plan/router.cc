@@ -17,15 +17,15 @@ Members matching(Members members, const Slot& slot, Key key) {
   return {first, last};
 }
 
-Members on_device(Members members, const Slot& slot) {
-  return matching(members, slot, [](const Slot& s) { return s; });
-}
-
 Members on_process(Members members, const Slot& slot) {
   return matching(members, slot, [](const Slot& s) { return std::pair(s.host, s.rank.process); });
 }
 
 }  // namespace
+
+Members on_device(Members members, const Slot& slot) {
+  return matching(members, slot, [](const Slot& s) { return s; });
+}
 
 Members on_rank(Members members, const Slot& slot) {
   return matching(members, slot, [](const Slot& s) { return std::pair(s.host, s.rank); });

@@ -18,6 +18,7 @@ struct Member {
 /// Members sorted by slot, so those of a host, a process or a rank are consecutive.
 using Members = std::span<const Member>;
 
+Members on_device(Members members, const Slot& slot);
 Members on_rank(Members members, const Slot& slot);
 Members on_host(Members members, const Slot& slot);
 

@@ -91,17 +91,35 @@ class Routes::Builder {
     emit(part, stage + (relayed ? 2 : 1));
   }
 
+  /// The holder that serves the needers on its rank that have no copy of their own. Within one
+  /// memory, taking turns would only read more. So it is one that is read anyway, or else the
+  /// replica in line with the needers, which is likely to give them the cells nearby too.
+  const Member& lender(Members holders, Members needers) const {
+    if (holders.size() == 1) return holders[0];
+    auto found = std::ranges::find_if(
+        holders, [&](const Member& holder) { return !on_device(needers, holder.slot).empty(); });
+    if (found != holders.end()) return *found;
+    const AxisSet& replicas = router_.tilings()[kFrom].replicas;
+    found = std::ranges::find_if(holders, [&](const Member& holder) {
+      return replicas.index_of(holder.position) == replicas.index_of(needers[0].position);
+    });
+    return found != holders.end() ? *found : holders[0];
+  }
+
   void copy(Members needers) {
     const Holders& holders = router_.holders(*cell_, 0);
     const Members mine = on_rank(needers, self_);
-    if (on_rank(holders.members, self_).empty()) {
+    const Members here = on_rank(holders.members, self_);
+    if (here.empty()) {
       if (!mine.empty()) receive(holders, needers, mine, whole(), 0);
       return;
     }
     // One task for each local holder, so that it is read once however many it serves.
     served_.clear();
+    const Member* shared = mine.empty() ? nullptr : &lender(here, mine);
     for (const Member& needer : mine) {
-      served_.emplace_back(&router_.nearest(holders, needers, needer), local(needer));
+      const Members own = on_device(here, needer.slot);
+      served_.emplace_back(own.empty() ? shared : own.data(), local(needer));
     }
     for_each_customer(holders, needers, [&](const Member& origin, const Member& peer) {
       served_.emplace_back(&origin, message(peer));
