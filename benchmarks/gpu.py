@@ -1,5 +1,6 @@
 """Eight logical devices on one GPU, against one flat copy of the same bytes."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -35,11 +36,14 @@ def gpu_seconds(work: Work, calls: int = 10, repeats: int = 7) -> float:
 
 
 def limit_seconds(bytes_read: int, bytes_written: int) -> float:
-    """A flat copy that moves as many bytes over the memory bus."""
-    source = torch.randint(
-        0, 256, ((bytes_read + bytes_written) // 2,), dtype=torch.uint8, device="cuda"
-    )
-    return gpu_seconds(functools.partial(torch.empty_like(source).copy_, source))
+    """A flat copy that moves as many bytes over the memory bus.
+
+    CUDA copies some odd sizes slowly, so the rate is that of the next multiple of 2 MiB.
+    """
+    size = (bytes_read + bytes_written) // 2
+    source = torch.randint(0, 256, (size + -size % 2**21,), dtype=torch.uint8, device="cuda")
+    seconds = gpu_seconds(functools.partial(torch.empty_like(source).copy_, source))
+    return float(seconds * size / source.numel())
 
 
 def shard_of(whole: Any, layout: sm.Layout, position: int) -> Any:
@@ -95,14 +99,24 @@ def time_checked(work: Work, jobs: list[Job]) -> float:
     return seconds
 
 
-def limit_of(jobs: list[Job]) -> float:
-    """Each distinct source byte is read once, and each result byte is written once."""
-    read = sum(
-        job.expected.numel()
-        * views(job.source)[0].element_size()
-        * (DEVICES if job.source.layout.partial else 1)
-        for job in jobs
+def elements_read(job: Job) -> int:
+    """The whole tensor once, and each further replica of what its own device keeps."""
+    shape, src, dst = job.source.shape, job.source.layout, job.out.layout
+    if src.partial:
+        return DEVICES * math.prod(shape)
+    kept = collections.Counter(
+        tuple(
+            range(max(a[0][0], b[0][0]), min(a[0][1], b[0][1])) if a and b else range(0)
+            for a, b in zip(src.shard_ranges(shape, p), dst.shard_ranges(shape, p), strict=True)
+        )
+        for p in range(DEVICES)
     )
+    return math.prod(shape) + sum((n - 1) * math.prod(map(len, box)) for box, n in kept.items())
+
+
+def limit_of(jobs: list[Job]) -> float:
+    """Each source byte that is needed is read once, and each result byte is written once."""
+    read = sum(elements_read(job) * views(job.source)[0].element_size() for job in jobs)
     return limit_seconds(read, sum(c.nbytes for job in jobs for c in sm.unpack(job.out)))
 
 

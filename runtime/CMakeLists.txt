@@ -1,4 +1,5 @@
-target_sources(shardmesh PRIVATE cpu/cpu_backend.cc cpu/rows.cc cpu/thread_pool.cc cuda/box_table.cc)
+target_sources(shardmesh PRIVATE cpu/cpu_backend.cc cpu/rows.cc cpu/thread_pool.cc
+  cuda/box_draft.cc cuda/box_table.cc cuda/box_weave.cc)
 set_source_files_properties(cpu/rows.cc TARGET_DIRECTORY shardmesh PROPERTIES COMPILE_OPTIONS
   "$<$<NOT:$<CONFIG:Debug>>:-O3>")
 
@@ -9,7 +10,7 @@ if(SHARDMESH_HAS_CUDA)
   target_link_libraries(shardmesh PRIVATE CUDA::cudart_static)
   # Warning 128 is for code that only some template instances reach.
   target_compile_options(shardmesh PRIVATE
-    $<$<COMPILE_LANGUAGE:CUDA>:--threads=2 --expt-relaxed-constexpr --diag-suppress=128>)
+    $<$<COMPILE_LANGUAGE:CUDA>:--threads=2 --expt-relaxed-constexpr --diag-suppress=128 -Xptxas=--warn-on-spills>)
 else()
   target_sources(shardmesh PRIVATE cuda/no_cuda.cc)
 endif()

@@ -12,30 +12,24 @@ struct ThreadBlock {
   __device__ __forceinline__ void sync() const { __syncthreads(); }
 };
 
-__global__ void __launch_bounds__(kThreads, 4)
-    vector_kernel(const __grid_constant__ Launch launch) {
-  __shared__ Strands strands;
-  run_vectors(ThreadBlock{}, work_of(launch, blockIdx.x), strands);
-}
-
-__global__ void __launch_bounds__(kThreads, 4) box_kernel(const __grid_constant__ Launch launch) {
-  __shared__ Shared shared;
-  run_any(ThreadBlock{}, work_of(launch, blockIdx.x), shared);
+// Seven blocks leave a thread 72 registers, the fewest with which nothing spills. A spill is a
+// store to global memory by every thread, and a few of those cost a quarter of the bandwidth.
+__global__ void __launch_bounds__(kThreads, 7) box_kernel(const __grid_constant__ Launch launch) {
+  extern __shared__ Vector shared[];
+  run_tile(ThreadBlock{}, work_of(launch, blockIdx.x), reinterpret_cast<char*>(shared));
 }
 
 }  // namespace
 
-cudaError_t launch_kernel(const Launch& launch, std::uint32_t num_tiles, bool only_vectors,
+cudaError_t launch_kernel(const Launch& launch, std::uint32_t num_tiles, std::uint32_t shared_bytes,
                           cudaStream_t stream) {
   void* arguments[] = {const_cast<Launch*>(&launch)};
-  return cudaLaunchKernel(only_vectors ? vector_kernel : box_kernel, num_tiles, kThreads, arguments,
-                          0, stream);
+  return cudaLaunchKernel(box_kernel, num_tiles, kThreads, arguments, shared_bytes, stream);
 }
 
 cudaError_t load_kernels() {
   cudaFuncAttributes attributes;
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, vector_kernel);
-  return status != cudaSuccess ? status : cudaFuncGetAttributes(&attributes, box_kernel);
+  return cudaFuncGetAttributes(&attributes, box_kernel);
 }
 
 }  // namespace shardmesh::box

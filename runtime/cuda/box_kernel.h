@@ -7,7 +7,7 @@
 namespace shardmesh::box {
 
 /// Queues one thread block for each tile.
-cudaError_t launch_kernel(const Launch& launch, std::uint32_t num_tiles, bool only_vectors,
+cudaError_t launch_kernel(const Launch& launch, std::uint32_t num_tiles, std::uint32_t shared_bytes,
                           cudaStream_t stream);
 
 /// Loads the kernels into the current context. Loading waits for running kernels, so it must not

@@ -1,31 +1,25 @@
 #include "shardmesh/runtime/cuda/box_table.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <tuple>
+#include <map>
+
+#include "shardmesh/runtime/cuda/box_draft.h"
+#include "shardmesh/runtime/cuda/box_weave.h"
 
 namespace shardmesh::box {
 namespace {
 
-constexpr std::int64_t kVector = 16;
 /// How far a job may reach along one dimension: keeps offsets and item numbers within 31 bits.
 constexpr std::int64_t kMostJobBytes = std::int64_t{1} << 28;
-constexpr std::int64_t kTileBytes = std::int64_t{16} << 10;
-/// Narrower rows fill too little of a memory sector or line on their own.
-constexpr std::int64_t kWidestWovenRow = 64;
-/// In shorter rows, too many items are partial.
+/// Shorter rows are better moved with their neighbours: aligned ones fill too little of a line on
+/// their own, and of the others too much is ragged edge.
+constexpr std::int64_t kShortestAlignedRow = 128;
+constexpr std::int64_t kShortestRaggedRow = 1024;
+/// Shorter ragged rows that have no neighbours go element by element.
 constexpr std::int64_t kShortestShiftedRow = 64;
-constexpr std::int64_t kShortestTransposedSide = 16;
-
-/// An op whose extents and strides count items.
-struct Draft {
-  BoxOp op;
-  Path path;
-  std::int64_t unit;
-  std::int64_t tile_items;
-  std::array<std::int64_t, 2> lengths = {0, 0};
-};
+constexpr std::int64_t kShortestConvertedRow = 32;  // In elements.
+constexpr std::int64_t kShortestTransposedSide = 8;
 
 bool is_dense(const BoxOp& op, const Operand& operand) {
   for (std::size_t d = 1; d < op.extent.size(); ++d) {
@@ -54,13 +48,22 @@ class Builder {
     if (op.extent.size() > kDims) return add_slices(op);
     if (try_halves(op)) return;
     by_destination_ = shares_destination_lines(op);
-    if (!op.is_plain_copy() && !op.sources.empty()) return add_compute(std::move(op));
-    if (op.has_dense_rows()) return add_rows(std::move(op));
-    if (!try_transposed(op)) add_units(std::move(op), 1);
+    if (op.sources.empty()) return add_fill(std::move(op));
+    if (op.sources.size() == 1 && try_transposed(op)) return;
+    if (!op.is_plain_copy()) return add_compute(std::move(op));
+    if (has_long_rows(op)) return add_alone(std::move(op));
+    short_rowed_.push_back(std::move(op));
   }
 
   Table finish() && {
-    weave();
+    weave(short_rowed_, bases_, [&](Draft draft) {
+      by_destination_ = draft.by_destination;
+      emit(std::move(draft));
+    });
+    for (BoxOp& op : short_rowed_) {
+      by_destination_ = shares_destination_lines(op);
+      add_alone(std::move(op));
+    }
     const auto by_address = [](const auto& a, const auto& b) { return a.first < b.first; };
     if (!std::is_sorted(tiles_.begin(), tiles_.end(), by_address)) {
       std::stable_sort(tiles_.begin(), tiles_.end(), by_address);
@@ -125,23 +128,38 @@ class Builder {
     const std::int64_t unit = count * size;
     group_last_dim(op, count);
     op.merge_dims();
-    emit({std::move(op), Path::kUnits, unit, kTileBytes / std::max<std::int64_t>(unit, 2)});
+    emit({std::move(op), Path::kUnits, unit,
+          kThreads * kVectorsAtOnce * kVector / std::max<std::int64_t>(unit, 2)});
   }
 
-  void add_rows(BoxOp op) {
+  bool has_long_rows(BoxOp& op) const {
+    if (!op.has_dense_rows()) return false;
+    const std::int64_t row = op.extent.back() * size_of(op.to);
+    return op.extent.size() == 1 ||
+           row >= (alignment(op, row) == kVector ? kShortestAlignedRow : kShortestRaggedRow);
+  }
+
+  /// The most elements that an aligned unit of the op can hold.
+  std::int64_t unit_elements(BoxOp& op) const {
+    if (!op.has_dense_rows()) return 1;
     const std::int64_t size = size_of(op.to);
-    const std::int64_t row = op.extent.back() * size;
-    const std::int64_t unit = alignment(op, row);
-    const bool copies = op.is_plain_copy();
-    if (copies && unit < kVector && row >= kShortestShiftedRow) return add_shifted(op, unit);
-    if (copies && unit == kVector && row <= kWidestWovenRow && op.destinations.size() == 1 &&
-        op.extent.size() > 1 && op.extent.size() < kDims) {
-      group_last_dim(op, kVector / size);
-      narrow_.push_back(std::move(op));
-      return;
+    return std::max<std::int64_t>(alignment(op, op.extent.back() * size) / size, 1);
+  }
+
+  void add_alone(BoxOp op) {
+    const std::int64_t row = op.extent.back() * size_of(op.to);
+    if (op.has_dense_rows() && row >= kShortestShiftedRow && alignment(op, row) < kVector) {
+      return emit(shifted_draft(std::move(op)));
     }
-    if (!copies && unit < kVector && peel(op, kVector / size)) return;
-    add_units(std::move(op), std::max<std::int64_t>(unit / size, 1));
+    const std::int64_t count = unit_elements(op);
+    add_units(std::move(op), count);
+  }
+
+  void add_fill(BoxOp op) {
+    const std::int64_t count = unit_elements(op);
+    const std::int64_t most = kVector / size_of(op.to);
+    if (op.has_dense_rows() && count < most && peel(op, most)) return;
+    add_units(std::move(op), count);
   }
 
   /// Adds an op as a ragged head, a body whose items of `count` elements are aligned, and a tail,
@@ -169,97 +187,48 @@ class Builder {
   }
 
   void add_compute(BoxOp op) {
-    std::int64_t count = op.from == op.to ? kVector / size_of(op.from) : kCastLanes;
-    if (!op.has_dense_rows() || op.sources.empty()) count = 1;
+    const std::int64_t size = std::max(size_of(op.from), size_of(op.to));
+    const bool dense = op.has_dense_rows() && !op.sources.empty();
+    std::int64_t count = op.from == op.to ? kVector / size : kCastLanes;
+    if (!dense || count * size > kVector) count = 1;
     if (count > 1 && peel(op, count)) return;
     if (op.extent.back() % count != 0 || !aligned(op, count, 0)) count = 1;
+    if (dense && count == 1 && op.sources.size() == 1 && op.from != op.to &&
+        op.extent.back() >= kShortestConvertedRow) {
+      return emit(shifted_draft(std::move(op)));
+    }
     group_last_dim(op, count);
-    const std::int64_t bytes = count * std::max(size_of(op.from), size_of(op.to));
+    const std::int64_t bytes = count * size;
     emit({std::move(op), Path::kCompute, count,
           kTileBytes / std::clamp(bytes, kVector / 2, kVector)});
   }
 
-  /// One job serves the destinations whose rows are misaligned alike.
-  void add_shifted(const BoxOp& op, std::int64_t unit) {
-    const std::int64_t row = op.extent.back() * size_of(op.to);
-    std::vector<Operand> left = op.destinations;
-    while (!left.empty()) {
-      const Operand first = left.back();
-      const auto alike = std::partition(left.begin(), left.end(), [&](const Operand& other) {
-        std::uint64_t differences = address(other) - address(first);
-        for (std::size_t d = 0; d < op.extent.size(); ++d) {
-          differences |= other.strides[d] == first.strides[d] ? 0U : 1U;
-        }
-        return differences % kVector != 0;
-      });
-      BoxOp job{op.extent, op.sources, {alike, left.end()}, op.from, op.to};
-      left.erase(alike, left.end());
-      const bool starts_aligned = row_bits(first) % kVector == 0;
-      job.extent.back() = ceil_div(row + (starts_aligned ? 0 : kVector - unit), kVector);
-      job.for_each_operand([](Operand& operand) { operand.strides.back() = kVector; });
-      emit({std::move(job), Path::kShifted, unit, kTileBytes / kVector, {row, 0}});
-    }
-  }
-
-  /// For a copy whose source is dense along another dimension than its destination.
+  /// For a source that is dense along another dimension than its destinations.
   bool try_transposed(BoxOp& op) {
     const std::int64_t size = size_of(op.to);
-    if (!op.is_plain_copy() || size == kVector || op.destinations[0].strides.back() != size) {
-      return false;
-    }
+    const auto dense = [&](const Operand& operand) { return operand.strides.back() == size; };
     const Dims& strides = op.sources[0].strides;
-    const auto dim = std::find(strides.begin(), strides.end() - 1, size) - strides.begin();
+    const auto dim =
+        std::find(strides.begin(), strides.end() - 1, size_of(op.from)) - strides.begin();
     const auto last = std::ssize(strides) - 1;
-    if (dim == last || std::min(op.extent[dim], op.extent[last]) < kShortestTransposedSide ||
-        alignment(op, size) < size) {
+    if (dim == last || size == kVector ||
+        std::min(op.extent[dim], op.extent[last]) < kShortestTransposedSide ||
+        !std::all_of(op.destinations.begin(), op.destinations.end(), dense) ||
+        (op.from == op.to && alignment(op, size) < size)) {
       return false;
     }
-    std::swap(op.extent[dim], op.extent[last - 1]);
-    op.for_each_operand([&](Operand& o) { std::swap(o.strides[dim], o.strides[last - 1]); });
-    const std::array lengths = {op.extent[last], op.extent[last - 1]};
-    const std::int64_t side = square_side(size);
-    for (const auto d : {last - 1, last}) {
-      op.extent[d] = ceil_div(op.extent[d], side);
-      op.for_each_operand([&](Operand& operand) { operand.strides[d] *= side; });
-    }
-    emit({std::move(op), Path::kTransposed, size, 1, lengths});
+    by_destination_ = true;  // Lines written in part cost more than lines read in part.
+    emit(transposed_draft(std::move(op), dim));
     return true;
   }
 
-  static const Operand& shared_side(const BoxOp& op) {
-    return shares_destination_lines(op) ? op.destinations[0] : op.sources[0];
-  }
-
-  /// Joins the narrow boxes that lie side by side.
-  void weave() {
-    const auto form = [](const BoxOp& op) {
-      return std::tie(shared_side(op).address.base, op.extent, op.sources[0].strides,
-                      op.destinations[0].strides);
-    };
-    std::sort(narrow_.begin(), narrow_.end(), [&](const BoxOp& a, const BoxOp& b) {
-      if (form(a) != form(b)) return form(a) < form(b);
-      return shared_side(a).address.offset < shared_side(b).address.offset;
-    });
-    for (std::size_t next = 0; next < narrow_.size();) {
-      const BoxOp& first = narrow_[next++];
-      BoxOp job = first;
-      by_destination_ = shares_destination_lines(first);
-      std::int64_t end = shared_side(first).address.offset;
-      for (; next < narrow_.size() && job.sources.size() < kMostStrands; ++next) {
-        const BoxOp& op = narrow_[next];
-        end += first.extent.back() * kVector;
-        if (form(op) != form(first) || shared_side(op).address.offset != end) break;
-        job.sources.push_back(op.sources[0]);
-        job.destinations.push_back(op.destinations[0]);
-      }
-      const std::int64_t strands = std::ssize(job.sources);
-      if (strands > 1) {
-        job.extent.insert(job.extent.end() - 1, strands);
-        job.for_each_operand([](Operand& o) { o.strides.insert(o.strides.end() - 1, 0); });
-      }
-      emit({std::move(job), strands > 1 ? Path::kWoven : Path::kUnits, kVector,
-            kTileBytes / kVector});
-    }
+  /// Equal tensors have equal columns, which the table holds once.
+  std::uint32_t find_columns(std::vector<Column> columns) {
+    const auto [entry, added] =
+        known_columns_.try_emplace(std::move(columns), table_.columns.size());
+    if (added)
+      table_.columns.insert(table_.columns.end(), entry->first.begin(), entry->first.end());
+    return entry->second;
   }
 
   void emit(Draft draft) {
@@ -275,22 +244,29 @@ class Builder {
             .num_destinations = static_cast<std::uint32_t>(op.destinations.size()),
             .lengths = {static_cast<std::uint32_t>(draft.lengths[0]),
                         static_cast<std::uint32_t>(draft.lengths[1])},
+            .steps = {static_cast<std::uint32_t>(draft.steps[0]),
+                      static_cast<std::uint32_t>(draft.steps[1])},
+            .num_columns = static_cast<std::uint32_t>(draft.columns.size()),
             .fill = Identity::of(op.to, op.reduction)};
-    for (std::size_t d = 0; d + 1 < rank; ++d) {
-      job.extents[d] = Divisor::of(static_cast<std::uint32_t>(op.extent[rank - 1 - d]));
+    if (job.num_columns > 0) job.first_column = find_columns(std::move(draft.columns));
+    for (std::size_t d = 0; d + 1 < kDims; ++d) {
+      job.extents[d] = Divisor::of(d + 1 < rank ? op.extent[rank - 1 - d] : 1U << 31U);
     }
     Tile tile{static_cast<std::uint32_t>(table_.jobs.size()),
               static_cast<std::uint32_t>(table_.views.size())};
     table_.jobs.push_back(job);
     op.for_each_operand([&](const Operand& operand) {
-      View view{operand.address.offset, operand.address.base, {}};
+      View view{operand.address.offset, operand.address.base};
       for (std::size_t d = 0; d < rank; ++d) {
         view.strides[d] = static_cast<std::int32_t>(operand.strides[rank - 1 - d]);
       }
+      const std::size_t index = table_.views.size() - tile.first_view;
+      if (!draft.images.empty()) view.image = draft.images[index];
+      if (!draft.originals.empty()) view.original = draft.originals[index];
       table_.views.push_back(view);
     });
-    table_.only_vectors = table_.only_vectors && draft.unit == kVector &&
-                          (draft.path == Path::kUnits || draft.path == Path::kWoven);
+    table_.shared_bytes =
+        std::max(table_.shared_bytes, static_cast<std::uint32_t>(draft.shared_bytes));
 
     const Operand& anchor = by_destination_ ? op.destinations[0] : op.sources[0];
     const std::int64_t items = num_elements(op.extent);
@@ -309,7 +285,8 @@ class Builder {
   std::span<void* const> bases_;
   bool by_destination_ = false;  // Which operand orders the tiles of the op being added.
   Table table_;
-  std::vector<BoxOp> narrow_;
+  std::vector<BoxOp> short_rowed_;
+  std::map<std::vector<Column>, std::uint32_t> known_columns_;
   std::vector<std::pair<std::pair<std::int32_t, std::int64_t>, Tile>> tiles_;
 };
 

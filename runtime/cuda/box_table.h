@@ -13,27 +13,35 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not GPU functions.
 namespace shardmesh::box {
 
-inline constexpr std::uint32_t kThreads = 256;
+inline constexpr std::uint32_t kThreads = 128;
+/// The vectors that a thread of a plain copy has in flight.
+inline constexpr std::uint32_t kVectorsAtOnce = 6;
 /// Boxes with more dimensions than this, after merging, become several jobs.
 inline constexpr std::uint32_t kDims = 4;
-/// The most boxes in one woven job.
-inline constexpr std::uint32_t kMostStrands = 64;
+/// The most operands of one woven job.
+inline constexpr std::uint32_t kMostWovenViews = kThreads;
+/// The most shared memory that a thread block takes. Six such blocks fit on a Hopper processor.
+inline constexpr std::uint32_t kSharedBytes = 37 << 10;
 /// The elements in an item of a cast.
 inline constexpr std::uint32_t kCastLanes = 4;
 
-/// How a job's *items* are moved.
+/// How a job's *items* are moved. The *staged* paths fetch aligned vectors into images in
+/// shared memory and flush aligned vectors from there, however the rows lie; their item is a tile.
 enum class Path : std::uint8_t {
   /// An item is `unit` aligned bytes. Also fills.
   kUnits,
-  /// Like kUnits, for narrow boxes that lie side by side in one operand. Dimension 1 picks the box,
-  /// so a warp covers whole lines of that operand.
-  kWoven,
-  /// An item is an aligned 16 bytes of a destination row, made from two aligned loads.
-  kShifted,
-  /// An item is a square of elements, which turns in shared memory.
-  kTransposed,
   /// An item is `unit` elements, which are reduced or cast.
   kCompute,
+  /// Staged, for long rows that are not aligned. Dimension 0 counts bytes, and dimension 1 rows.
+  kShifted,
+  /// Staged, for casts of long rows that are not aligned. Dimension 0 counts elements.
+  kConverted,
+  /// Staged. The destinations are dense along dimension 0, and the source along dimension 1. It may
+  /// cast.
+  kTransposed,
+  /// Staged, for several boxes whose short rows lie side by side. Dimension 0 counts rows, and a
+  /// table of columns says where each `unit` bytes of a row go.
+  kWoven,
 };
 
 /// Divides numbers below 2^31 with a multiplication.
@@ -52,12 +60,40 @@ struct Divisor {
   }
 };
 
+/// Where an operand's part of a tile lies in shared memory. Its rows are as misaligned there as in
+/// global memory, so the first begins up to 15 bytes after `start`. Destinations may share the
+/// image of another operand, and then shift what they read.
+struct alignas(16) Image {
+  std::uint32_t start;
+  std::uint32_t pitch;
+  std::uint32_t width;  ///< The bytes in a row; for kWoven.
+  std::int32_t global_pitch;
+};
+
 /// One operand of a job.
 struct alignas(16) View {
   std::int64_t offset;
-  std::int64_t base;
+  std::int32_t base;
+  std::uint32_t original;  ///< For kWoven: the job's view whose image this one shares, or itself.
   /// Bytes from item to item, innermost dimension first. Offsets of 32 bits save registers.
   std::int32_t strides[kDims];
+  Image image;
+};
+
+/// A woven tile's shared memory begins with one of these for each view.
+struct alignas(4) Spot {
+  std::uint16_t image;  ///< Of the first row.
+  std::uint16_t pitch;
+};
+
+/// One unit of a woven row: two of the job's views, and a byte in the row of each.
+struct alignas(8) Column {
+  std::uint16_t source;
+  std::uint16_t destination;
+  std::uint16_t from;
+  std::uint16_t to;
+
+  auto operator<=>(const Column&) const = default;
 };
 
 struct alignas(16) Job {
@@ -69,9 +105,12 @@ struct alignas(16) Job {
   Reduction reduction;
   std::uint32_t num_sources;
   std::uint32_t num_destinations;
-  /// kShifted: the bytes in a row. kTransposed: the elements along dimensions 0 and 1.
+  /// For staged paths: the length of the job, and of a whole tile, along dimensions 0 and 1.
   std::uint32_t lengths[2];
-  Divisor extents[kDims - 1];  ///< In items; the outermost is not needed.
+  std::uint32_t steps[2];
+  std::uint32_t first_column;
+  std::uint32_t num_columns;
+  Divisor extents[kDims - 1];  ///< In items; 2^31 for the outermost, and beyond.
   Identity fill;
 };
 
@@ -83,18 +122,13 @@ struct alignas(16) Tile {
   std::uint32_t num_items;
 };
 
-/// The side of a transposed square, in elements.
-SHARDMESH_INLINE constexpr std::uint32_t square_side(std::uint32_t unit) {
-  return unit == 8 ? 32 : 64;
-}
-
 struct Table {
   std::vector<Job> jobs;
   std::vector<View> views;
+  std::vector<Column> columns;
   /// Tiles that touch the same lines are side by side, so each line is fetched once.
   std::vector<Tile> tiles;
-  /// Whether every job moves aligned 16-byte units, which a leaner kernel can do.
-  bool only_vectors = true;
+  std::uint32_t shared_bytes = 0;
 };
 
 /// Only the alignment of `bases` matters.

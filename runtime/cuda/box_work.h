@@ -25,21 +25,12 @@ struct Launch {
   const Tile* tiles;
   const Job* jobs;
   const View* views;
+  const Column* columns;
   char* const* far_bases;  ///< If set, in place of `near_bases`.
   char* near_bases[kNearBases];
 };
 
-struct Strands {
-  char* starts[2 * kMostStrands];
-};
-
-union Shared {
-  Strands strands;
-  /// A square with each row padded, so that a column lies in different banks.
-  alignas(16) unsigned char square[64 * 65 * 4];
-};
-
-/// `N` elements that move in one access, or in two if they take 32 bytes.
+/// `N` elements that move in one access.
 template <class T, std::uint32_t N>
 struct alignas(N == 1               ? alignof(T)
                : N * sizeof(T) < 16 ? N * sizeof(T)
@@ -53,24 +44,30 @@ using Unit = std::conditional_t<
     kBytes == 1, std::uint8_t,
     std::conditional_t<kBytes == 2, std::uint16_t, Pack<std::uint32_t, (kBytes + 3) / 4>>>;
 
-// Going through the integer type of the access keeps the compiler from splitting it by lane.
+/// The type that the GPU loads and stores `kBytes` as. Going through it keeps the compiler from
+/// splitting an access by lane.
+#ifdef __CUDA_ARCH__
+template <std::uint32_t kBytes>
+using Word = std::conditional_t<
+    kBytes == 16, uint4,
+    std::conditional_t<kBytes == 8, uint2,
+                       std::conditional_t<kBytes == 4, std::uint32_t, Unit<kBytes>>>>;
+#else
+template <std::uint32_t kBytes>
+using Word = Unit<kBytes>;
+#endif
+
+/// From global memory; zeros unless `wanted`.
 template <class T>
-SHARDMESH_INLINE T load(const char* at) {
-  using Access = Unit<alignof(T)>;
-  Pack<Access, sizeof(T) / sizeof(Access)> raw;
+SHARDMESH_INLINE T load(const char* at, bool wanted = true) {
+  using Access = Word<alignof(T)>;
+  Pack<Access, sizeof(T) / sizeof(Access)> raw{};
   SHARDMESH_UNROLL
   for (std::uint32_t i = 0; i < sizeof(T) / sizeof(Access); ++i) {
     const char* part = at + i * sizeof(Access);
+    if (!wanted) continue;
 #ifdef __CUDA_ARCH__
-    if constexpr (sizeof(Access) == 16) {
-      raw.lanes[i] = bits_as<Access>(__ldg(reinterpret_cast<const uint4*>(part)));
-    } else if constexpr (sizeof(Access) == 8) {
-      raw.lanes[i] = bits_as<Access>(__ldg(reinterpret_cast<const uint2*>(part)));
-    } else if constexpr (sizeof(Access) == 4) {
-      raw.lanes[i] = bits_as<Access>(__ldg(reinterpret_cast<const unsigned*>(part)));
-    } else {
-      raw.lanes[i] = __ldg(reinterpret_cast<const Access*>(part));
-    }
+    raw.lanes[i] = __ldg(reinterpret_cast<const Access*>(part));
 #else
     if (reinterpret_cast<std::uintptr_t>(part) % sizeof(Access) != 0) __builtin_trap();
     std::memcpy(&raw.lanes[i], part, sizeof(Access));
@@ -81,20 +78,14 @@ SHARDMESH_INLINE T load(const char* at) {
 
 template <class T>
 SHARDMESH_INLINE void store(char* at, T value) {
-  using Access = Unit<alignof(T)>;
+  using Access = Word<alignof(T)>;
   const auto raw = bits_as<Pack<Access, sizeof(T) / sizeof(Access)>>(value);
   SHARDMESH_UNROLL
   for (std::uint32_t i = 0; i < sizeof(T) / sizeof(Access); ++i) {
     char* part = at + i * sizeof(Access);
 #ifdef __CUDA_ARCH__
     __builtin_assume(__isGlobal(part));
-    if constexpr (sizeof(Access) == 16) {
-      *reinterpret_cast<uint4*>(part) = bits_as<uint4>(raw.lanes[i]);
-    } else if constexpr (sizeof(Access) == 8) {
-      *reinterpret_cast<uint2*>(part) = bits_as<uint2>(raw.lanes[i]);
-    } else {
-      *reinterpret_cast<Access*>(part) = raw.lanes[i];
-    }
+    *reinterpret_cast<Access*>(part) = raw.lanes[i];
 #else
     if (reinterpret_cast<std::uintptr_t>(part) % sizeof(Access) != 0) __builtin_trap();
     std::memcpy(part, &raw.lanes[i], sizeof(Access));
@@ -153,20 +144,13 @@ struct Work {
       at[k] = static_cast<std::int32_t>(sum[k] + stride * rest[k]);
   }
 
-  /// An item's index along dimension `dim`.
-  SHARDMESH_INLINE std::uint32_t index(std::uint32_t item, std::uint32_t dim) const {
-    for (std::uint32_t d = 0; d < dim; ++d) item = job.extents[d].divide(item);
-    if (dim + 1 == job.rank) return item;
-    return item - job.extents[dim].divide(item) * job.extents[dim].value;
-  }
-
   template <class T, std::uint32_t N>
   SHARDMESH_INLINE void read(const View& view, std::uint32_t item, T (&values)[N]) const {
     const char* const first = start(view);
     std::int32_t at[N];
     locate(view, item, at);
     SHARDMESH_UNROLL
-    for (std::uint32_t k = 0; k < N; ++k) values[k] = has(item, k) ? load<T>(first + at[k]) : T{};
+    for (std::uint32_t k = 0; k < N; ++k) values[k] = load<T>(first + at[k], has(item, k));
   }
 
   /// Writes to every destination.

@@ -45,9 +45,9 @@ class CudaProgram final : public Program {
       : ordinal_(ordinal),
         uploader_(uploader),
         num_tiles_(static_cast<std::uint32_t>(table.tiles.size())),
-        only_vectors_(table.only_vectors) {
+        shared_bytes_(table.shared_bytes) {
     // The kernel gets only the bases that the table uses, or none if they are embedded.
-    std::map<std::int64_t, std::int64_t> renumbered;
+    std::map<std::int32_t, std::int32_t> renumbered;
     for (box::View& view : table.views) {
       if (pointers == Pointers::kFixed) {
         view.offset += reinterpret_cast<std::intptr_t>(bases[view.base]);
@@ -60,11 +60,13 @@ class CudaProgram final : public Program {
     }
     const auto tiles = std::as_bytes(std::span(table.tiles));
     const auto jobs = std::as_bytes(std::span(table.jobs));
-    table_ = uploader.upload({tiles, jobs, std::as_bytes(std::span(table.views))});
+    const auto views = std::as_bytes(std::span(table.views));
+    table_ = uploader.upload({tiles, jobs, views, std::as_bytes(std::span(table.columns))});
     const char* start = static_cast<const char*>(table_->data());
     launch_.tiles = reinterpret_cast<const box::Tile*>(start);
     launch_.jobs = reinterpret_cast<const box::Job*>(start + tiles.size());
     launch_.views = reinterpret_cast<const box::View*>(start + tiles.size() + jobs.size());
+    launch_.columns = reinterpret_cast<const box::Column*>(launch_.views + table.views.size());
   }
 
   void run(std::span<void* const> bases, const QueuePtr& queue) const override {
@@ -84,7 +86,7 @@ class CudaProgram final : public Program {
     }
     table_->use(queue, Access::kRead);
     const DeviceScope scope(ordinal_);
-    check(box::launch_kernel(launch, num_tiles_, only_vectors_, stream_of(queue)),
+    check(box::launch_kernel(launch, num_tiles_, shared_bytes_, stream_of(queue)),
           "the launch of the box kernel");
     if (far) queue->mark();
   }
@@ -93,7 +95,7 @@ class CudaProgram final : public Program {
   int ordinal_;
   const Uploader& uploader_;
   std::uint32_t num_tiles_;
-  bool only_vectors_;
+  std::uint32_t shared_bytes_;
   std::vector<std::int64_t> used_bases_;
   std::unique_ptr<Buffer> table_;
   box::Launch launch_{};

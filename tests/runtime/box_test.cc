@@ -23,6 +23,8 @@ class Case {
     const std::int64_t kind = random_.between(0, 9);
     if (kind == 0) {
       add_side_by_side();
+    } else if (kind == 2 || kind == 3) {
+      add_regridding();
     } else {
       if (is_float(from_) && random_.one_in(2) && kind > 5) {
         to_ = static_cast<DType>(random_.between(static_cast<int>(DType::kFloat8E4M3FN),
@@ -115,6 +117,8 @@ class Case {
     Dims extent(rank);
     for (std::int64_t& size : extent)
       size = random_.between(1, rank == 1 ? 9000 : rank == 2 ? 100 : 4);
+    if (rank == 2 && random_.one_in(4))
+      extent = {random_.between(1, 9), random_.between(100, 5000)};
     if (rank == 3) extent[random_.between(0, 2)] = extent[2] = random_.between(16, 70);
     const bool tidy = random_.one_in(3);
     if (tidy && random_.one_in(2)) extent.back() = round_up(extent.back(), 16);
@@ -143,6 +147,57 @@ class Case {
       op.sources[0].address.offset += s * width * size_of(from_);
       if (!splits) std::swap(op.sources, op.destinations);
       ops.push_back(op);
+    }
+  }
+
+  /// A tensor whose inner dimensions are cut one way in the sources and another way in the
+  /// destinations, some of which have replicas. Each pair of shards that meet makes an op.
+  void add_regridding() {
+    Dims shape = {random_.between(1, 3), random_.between(8, 90), random_.between(1, 9),
+                  random_.between(1, random_.one_in(4) ? 200 : 20)};
+    struct Shard {
+      Range middle, inner;
+      std::vector<Operand> copies;
+    };
+    const auto cut = [&](std::int64_t copies) {
+      const std::int64_t chunks[] = {ceil_div(shape[2], random_.between(1, 3)),  // NOLINT
+                                     ceil_div(shape[3], random_.between(1, 5))};
+      const std::int64_t padding = random_.one_in(4) ? random_.between(1, 3) : 0;
+      std::vector<Shard> shards;
+      for (std::int64_t m = 0; m < shape[2]; m += chunks[0]) {
+        for (std::int64_t i = 0; i < shape[3]; i += chunks[1]) {
+          Shard shard{{m, std::min(m + chunks[0], shape[2])},
+                      {i, std::min(i + chunks[1], shape[3])}};
+          const Dims whole = {shape[0], shape[1] + padding, shard.middle.size(),
+                              shard.inner.size() + padding / 3};
+          for (std::int64_t copy = 0; copy < copies; ++copy) {
+            const std::int64_t size = size_of(from_);
+            Operand operand{{0, round_up(used_, 16) + padding * copy * size}, dense_strides(whole)};
+            for (std::int64_t& stride : operand.strides) stride *= size;
+            used_ = operand.address.offset + num_elements(whole) * size;
+            shard.copies.push_back(operand);
+          }
+          shards.push_back(shard);
+        }
+      }
+      return shards;
+    };
+    const std::vector<Shard> sources = cut(1);
+    for (const Shard& to : cut(random_.between(1, 2))) {
+      for (const Shard& from : sources) {
+        const Range middle = intersect(from.middle, to.middle);
+        const Range inner = intersect(from.inner, to.inner);
+        if (middle.empty() || inner.empty()) continue;
+        const auto part = [&](Shard shard) {
+          for (Operand& operand : shard.copies) {
+            operand.address.offset += (middle.start - shard.middle.start) * operand.strides[2] +
+                                      (inner.start - shard.inner.start) * operand.strides[3];
+          }
+          return shard.copies;
+        };
+        ops.push_back(
+            {{shape[0], shape[1], middle.size(), inner.size()}, part(from), part(to), from_, to_});
+      }
     }
   }
 
@@ -184,21 +239,18 @@ TEST(BoxTest, KernelCodeMatchesTheReferenceOnEveryPath) {
     const std::vector<void*> bases = {drawn.arena.data()};
     const box::Table table = box::make_table(drawn.ops, bases);
     for (const box::Job& job : table.jobs) paths.insert(job.path);
-    const box::Launch launch{table.tiles.data(),
-                             table.jobs.data(),
-                             table.views.data(),
-                             nullptr,
-                             {static_cast<char*>(bases[0])}};
-    box::Shared shared{};
+    const box::Launch launch{
+        table.tiles.data(),   table.jobs.data(), table.views.data(),
+        table.columns.data(), nullptr,           {static_cast<char*>(bases[0])}};
+    ASSERT_LE(table.shared_bytes, box::kSharedBytes);
+    // No larger than the table asks, so that a sanitizer sees any access past it.
+    std::vector<box::Vector> shared(table.shared_bytes / sizeof(box::Vector));
     for (std::uint32_t tile = 0; tile < table.tiles.size(); ++tile) {
-      if (table.only_vectors) {
-        box::run_vectors(SerialBlock{}, box::work_of(launch, tile), shared.strands);
-      } else {
-        box::run_any(SerialBlock{}, box::work_of(launch, tile), shared);
-      }
+      box::run_tile(SerialBlock{}, box::work_of(launch, tile),
+                    reinterpret_cast<char*>(shared.data()));
     }
   });
-  EXPECT_EQ(paths.size(), static_cast<std::size_t>(box::Path::kCompute) + 1);
+  EXPECT_EQ(paths.size(), static_cast<std::size_t>(box::Path::kWoven) + 1);
 }
 
 TEST(BoxTest, GpuMatchesTheReference) {
