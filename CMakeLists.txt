@@ -37,6 +37,7 @@ shardmesh_add_module(device)
 shardmesh_add_module(checkpoint)
 shardmesh_add_module(sparse)
 shardmesh_add_module(compat)
+shardmesh_add_module(kernels)
 
 add_subdirectory(cli)
 if(SHARDMESH_PYTHON)

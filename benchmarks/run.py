@@ -20,8 +20,9 @@ SUITES = {
     "sync": ("sync", "run"),
     "sync-gpu": ("sync", "on_gpus"),
     "checkpoint": ("checkpoint", "run"),
+    "kernels": ("kernels", "run"),
 }
-NEED_GPU = {"gpu", "host", "sync-gpu"}
+NEED_GPU = {"gpu", "host", "sync-gpu", "kernels"}
 
 
 def main() -> None:

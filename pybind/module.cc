@@ -3,6 +3,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/wait.h"
 #include "shardmesh/pybind/bindings.h"
+#include "shardmesh/pybind/kernel_values.h"
 
 namespace shardmesh::python {
 namespace {
@@ -168,6 +169,8 @@ PYBIND11_MODULE(_core, module) {
   bind_checkpoint(module);
   bind_dtensor_device(module);
   bind_interop(module);
+  bind_triton(module);
+  bind_kernel_packages(module);
 }
 
 }  // namespace shardmesh::python

@@ -84,6 +84,7 @@ from shardmesh._everyday import (
     relayout_like,
 )
 from shardmesh._iterator import DistributedIterator
+from shardmesh._map_shards import map_shards
 
 UNSHARDED = "unsharded"
 """In a layout: the dimension is whole. The same as None."""
@@ -145,6 +146,7 @@ __all__ = [
     "is_initialized",
     "job_name",
     "load",
+    "map_shards",
     "num_clients",
     "num_gpus",
     "ones",

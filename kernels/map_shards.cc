@@ -1,0 +1,153 @@
+#include "shardmesh/kernels/map_shards.h"
+
+#include <algorithm>
+
+#include "shardmesh/core/fail.h"
+#include "shardmesh/kernels/components.h"
+#include "shardmesh/kernels/layout_choice.h"
+
+namespace shardmesh {
+namespace {
+
+using kernels::Choice;
+using kernels::Dimension;
+using kernels::Signature;
+
+constexpr std::string_view kOperation = "map_shards";
+
+Dims select(const Dims& extents, const Signature::Operand& operand) {
+  Dims shape;
+  for (const std::size_t d : operand) shape.push_back(extents[d]);
+  return shape;
+}
+
+/// Calls the function, checks what it returns, and learns from that what the rule leaves open.
+class Caller {
+ public:
+  Caller(const ShardFunction& function, const kernels::Rule& rule, Signature& signature)
+      : function_(function), rule_(rule), signature_(signature) {}
+
+  /// Empty until the first call.
+  const std::vector<DType>& dtypes() const { return dtypes_; }
+
+  std::vector<Tensor> operator()(const std::vector<Tensor>& inputs, Dims extents) {
+    std::vector<Tensor> results = function_(inputs);
+    if (results.size() != signature_.outputs.size()) {
+      fail("map_shards: the function returned {} arrays, but the rule has {} outputs",
+           results.size(), signature_.outputs.size());
+    }
+    for (std::size_t o = 0; o < results.size(); ++o) {
+      const Signature::Operand& operand = signature_.outputs[o];
+      const Dims& shape = results[o].shape();
+      for (std::size_t d = 0; d < std::min(shape.size(), operand.size()); ++d) {
+        std::int64_t& extent = signature_.dimensions[operand[d]].extent;
+        if (extent == Dimension::kUnknown) extent = extents[operand[d]] = shape[d];
+      }
+      if (shape != select(extents, operand)) {
+        fail(
+            "map_shards: the function returned shape {} for {} ({}), but the rule gives this shard "
+            "{}; correct the rule",
+            to_string(shape), rule_.outputs()[o].label, fmt::join(rule_.outputs()[o].dims, ", "),
+            to_string(select(extents, operand)));
+      }
+      if (o == dtypes_.size()) dtypes_.push_back(results[o].dtype());
+      if (results[o].dtype() != dtypes_[o]) {
+        fail("map_shards: {} is {} on one shard and {} on another; return one dtype",
+             rule_.outputs()[o].label, name(dtypes_[o]), name(results[o].dtype()));
+      }
+    }
+    return results;
+  }
+
+ private:
+  const ShardFunction& function_;
+  const kernels::Rule& rule_;
+  Signature& signature_;
+  std::vector<DType> dtypes_;
+};
+
+bool is_skipped(const Choice& choice, const Dims& extents) {
+  for (std::size_t d = 0; d < extents.size(); ++d) {
+    if (extents[d] == 0 && !choice.splits[d].axes.empty()) return true;
+  }
+  return false;
+}
+
+/// Calls the function on zeros, with one block of each split dimension.
+void probe(Caller& call, const Signature& signature, const Choice& choice,
+           std::span<const kernels::Given> given, Memory memory, Device& device) {
+  Dims extents;
+  for (std::size_t d = 0; d < choice.splits.size(); ++d) {
+    const Split& split = choice.splits[d];
+    const std::int64_t extent = signature.dimensions[d].extent;
+    extents.push_back(split.axes.empty() ? extent
+                                         : std::clamp<std::int64_t>(extent, 1, split.block));
+  }
+  std::vector<Tensor> zeros;
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    zeros.push_back(kernels::identity_tensor(device, select(extents, signature.inputs[i]),
+                                             given[i].dtype, memory, Reduction::kSum));
+  }
+  call(zeros, extents);
+}
+
+}  // namespace
+
+std::vector<DTensor> map_shards(const ShardFunction& function,
+                                std::span<const std::variant<DTensor, Tensor>> inputs,
+                                const kernels::Rule& rule, Device& device) {
+  std::vector<Dims> shapes;
+  std::vector<kernels::Given> given;
+  std::vector<Mesh> meshes;
+  for (const auto& input : inputs) {
+    shapes.push_back(std::visit([](const auto& each) { return each.shape(); }, input));
+    given.push_back({std::visit([](const auto& each) { return each.dtype(); }, input)});
+    if (const auto* tensor = std::get_if<DTensor>(&input)) {
+      meshes.push_back(given.back().layout.emplace(tensor->layout()).mesh());
+    }
+  }
+  Signature signature = rule.bind(kOperation, shapes);
+  if (meshes.empty())
+    fail("map_shards: no input is a DTensor, so there is no mesh; distribute one");
+  // The outputs' dtypes are not known yet, so their reductions are costed in the first input's.
+  const std::vector<kernels::Given> outputs(signature.outputs.size(), {given[0].dtype});
+  const Choice choice = kernels::choose_layouts(kOperation, signature, given, outputs, meshes);
+  const std::vector<DTensor> placed = kernels::place_inputs(device, inputs, choice, {});
+  const std::vector<DTensorForm::Component>& places = placed[0].form()->components;
+
+  Caller call(function, rule, signature);
+  std::vector<std::vector<Tensor>> results(places.size());
+  for (std::size_t c = 0; c < places.size(); ++c) {
+    const Dims extents = choice.local_extents(signature, places[c].position);
+    if (is_skipped(choice, extents)) continue;
+    std::vector<Tensor> shards;
+    for (const DTensor& tensor : placed) shards.push_back(tensor.component(c));
+    results[c] = call(shards, extents);
+  }
+  if (call.dtypes().empty()) {
+    const Memory memory = places.empty() ? Memory::host() : places[0].form.memory;
+    probe(call, signature, choice, given, memory, device);
+  }
+
+  std::vector<DTensor> joined;
+  for (std::size_t o = 0; o < signature.outputs.size(); ++o) {
+    const Layout& layout = choice.outputs[o];
+    const Dims shape = signature.shape(signature.outputs[o]);
+    std::vector<Tensor> components;
+    for (std::size_t c = 0; c < places.size(); ++c) {
+      const Memory memory = places[c].form.memory;
+      if (results[c].empty()) {
+        components.push_back(
+            kernels::identity_tensor(device, layout.shard_shape(shape, places[c].position),
+                                     call.dtypes()[o], memory, layout.partial().reduction));
+      } else {
+        const Tensor& result = results[c][o];
+        components.push_back(result.memory() == memory ? result : device.copy(result, memory));
+      }
+    }
+    joined.push_back(device.pack(components, layout, shape, call.dtypes()[o]));
+  }
+  return joined;
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "shardmesh/device/device.h"
+#include "shardmesh/kernels/rule.h"
+
+namespace shardmesh {
+
+/// One device's outputs from its inputs, which it must not change. On a GPU it calls `lend_to` on
+/// each input, and makes each output with the stream that computes it.
+using ShardFunction = std::function<std::vector<Tensor>(const std::vector<Tensor>&)>;
+
+/// Calls `function` on each local device's shards, and joins the results with no copy. Inputs are
+/// first relaid out as the rule needs; a Tensor is a whole array that every process has. An output
+/// that lacks a split dimension comes back pending.
+///
+/// A device with none of a split dimension is skipped. If all of this process's are, `function` is
+/// called once on zeros, to learn its outputs' dtypes. Across processes, all make the same call.
+std::vector<DTensor> map_shards(const ShardFunction& function,
+                                std::span<const std::variant<DTensor, Tensor>> inputs,
+                                const kernels::Rule& rule, Device& device = default_device());
+
+}  // namespace shardmesh

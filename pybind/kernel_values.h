@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string_view>
+
+#include "shardmesh/kernels/call.h"
+#include "shardmesh/pybind/bindings.h"
+
+/// What the bindings of the kernels module share.
+namespace shardmesh::python {
+
+void bind_triton(py::module_& module);
+void bind_kernel_packages(py::module_& module);
+
+/// A TritonKernelCall or a TritonAutotunedKernelCall.
+py::object to_object(const kernels::AnyCall& call);
+
+/// A Python or NumPy bool, integer or float.
+kernels::Number to_number(py::handle value, std::string_view what);
+
+}  // namespace shardmesh::python

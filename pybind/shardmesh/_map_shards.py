@@ -1,0 +1,64 @@
+"""Runs a local function on every shard, with the arrays of the function's own framework."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from shardmesh import _core
+from shardmesh._errors import ArgumentTypeError, InvalidArgumentError
+
+_FRAMEWORKS = {"numpy": "numpy", "torch": "torch", "jax": "jax.numpy", "cupy": "cupy"}
+
+
+def map_shards(
+    function: Callable[..., Any],
+    /,
+    *inputs: Any,
+    rule: str,
+    reduce: Literal["sum", "prod", "min", "max"] = "sum",
+    whole: str | Iterable[str] = (),
+    framework: Literal["numpy", "torch", "jax", "cupy"] | None = None,
+) -> Any:
+    """Calls `function` on each device's shards, and returns a DTensor, or a tuple for several.
+
+    `rule` names the dimensions, as in "mk,kn->mn". Any may be split, unless it is in `whole`. An
+    output that lacks a split dimension comes back with `reduce` pending. Inputs that disagree are
+    relaid out first; one that is not a DTensor is a whole array that every process has.
+
+    The function gets views, which it must not change. They are arrays of `framework`; the default
+    is the one that the function is from, or else NumPy on the CPU and PyTorch on a GPU.
+    """
+    if not callable(function):
+        raise ArgumentTypeError(f"map_shards: the function comes first, not {function!r}")
+    if framework not in (None, *_FRAMEWORKS):
+        raise InvalidArgumentError(
+            f"map_shards: unknown framework {framework!r}; use {', '.join(_FRAMEWORKS)}"
+        )
+    chosen = framework or _framework_of(function)
+
+    def on_shard(shards: list[_core.Tensor]) -> tuple[Any, ...]:
+        results = function(*(_convert(shard, chosen) for shard in shards))
+        return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+    outputs = _core._map_shards(on_shard, inputs, rule, reduce, whole)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _framework_of(function: Any) -> str | None:
+    while isinstance(function, functools.partial):
+        function = function.func
+    owners = [function, getattr(function, "__objclass__", None), *type(function).__mro__]
+    packages = (str(getattr(owner, "__module__", "")).partition(".")[0] for owner in owners)
+    return next((package for package in packages if package in _FRAMEWORKS), None)
+
+
+def _convert(shard: _core.Tensor, framework: str | None) -> Any:
+    if framework is None and shard.device.startswith("GPU"):
+        framework = "cupy" if "cupy" in sys.modules and "torch" not in sys.modules else "torch"
+    if framework is None or framework == "numpy":
+        view = shard.numpy()
+        view.setflags(write=False)
+        return view
+    return importlib.import_module(_FRAMEWORKS[framework]).from_dlpack(shard)
