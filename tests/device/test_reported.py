@@ -118,6 +118,14 @@ def test_a_gather_in_every_dtype(dtype, device_type):
     assert len(check_row(ROWS[18], device_type, dtype)) == 2
 
 
+def test_an_empty_shard_survives_a_checkpoint(tmp_path):
+    row = ROWS[6]
+    source, target = End(row, "src", "CPU"), End(row, "dst", "CPU")
+    sm.save(tmp_path / "saved", {"t": source.pack(source.shards(np.arange(6, dtype=np.float32)))})
+    loaded = sm.load(tmp_path / "saved", {"t": target.layout})["t"]
+    assert [c.numpy().tolist() for c in sm.unpack(loaded)] == [[0, 1], [2, 3], [4, 5], []]
+
+
 @pytest.mark.parametrize("number", ERRORS)
 def test_wrong_pieces_are_refused(number, device_type):
     row = ROWS[number]
