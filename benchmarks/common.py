@@ -1,5 +1,6 @@
 """What the benchmarks share: timing, and the rows that they report."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -74,3 +75,35 @@ def on_ranks(count: int, script: str, *args: str, gpus: bool = False) -> dict[st
         command = [*mpirun, sys.executable, script, *args, folder]
         subprocess.run(command, env=os.environ | env, stdout=subprocess.DEVNULL, check=True)
         return dict(json.loads(Path(folder, "seconds").read_text()))
+
+
+@contextlib.contextmanager
+def join_ranks(device: str, folder: Path) -> Iterator[Callable[[], float]]:
+    """In a rank of `on_ranks`, starts PyTorch's group and ours.
+
+    Gives a function that waits for the work of all ranks, and returns the time.
+    """
+    import torch
+    import torch.distributed as dist
+
+    import shardmesh as sm
+
+    rank, size = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
+    if device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        if torch.cuda.device_count() < size:
+            os.environ["NCCL_HOSTID"] = f"{folder.name}-{rank}"  # Lets ranks share a GPU.
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=size)
+    on_host = dist.new_group(backend="gloo")
+    sm.initialize(gpu=torch.cuda.current_device() if device == "cuda" else None)
+
+    def all_done() -> float:
+        if device == "cuda":
+            torch.cuda.synchronize()
+        dist.barrier(on_host)
+        return time.perf_counter()
+
+    yield all_done
+    sm.shutdown()
+    dist.destroy_process_group()

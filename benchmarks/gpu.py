@@ -109,7 +109,7 @@ def elements_read(job: Job) -> int:
             range(max(a[0][0], b[0][0]), min(a[0][1], b[0][1])) if a and b else range(0)
             for a, b in zip(src.shard_ranges(shape, p), dst.shard_ranges(shape, p), strict=True)
         )
-        for p in range(DEVICES)
+        for p in range(src.mesh.size)
     )
     return math.prod(shape) + sum((n - 1) * math.prod(map(len, box)) for box, n in kept.items())
 
@@ -188,7 +188,7 @@ def measure(case: str, goal: float, jobs: list[Job], compiled: bool) -> Row:
 
 
 def random_job(rng: random.Random, mesh: sm.Mesh) -> Job:
-    """2 to 4 dimensions, 128 to 256 MiB, half of the sizes round; axes go to any dimension or none."""
+    """2 to 4 dimensions, 128 to 256 MiB, half of the sizes round; axes go anywhere or nowhere."""
     weights = [rng.random() + 0.15 for _ in range(rng.randint(2, 4))]
     while True:
         sizes = [2 ** (rng.uniform(26, 27) * weight / sum(weights)) for weight in weights]

@@ -16,13 +16,15 @@ SUITES = {
     "cpu": ("cpu", "run"),
     "planning": ("planning", "run"),
     "ranks": ("between_ranks", "run"),
+    "ranks-gpu": ("between_ranks", "on_gpus"),
+    "packing": ("packing", "run"),
     "values": ("values", "run"),
     "sync": ("sync", "run"),
     "sync-gpu": ("sync", "on_gpus"),
     "checkpoint": ("checkpoint", "run"),
     "kernels": ("kernels", "run"),
 }
-NEED_GPU = {"gpu", "host", "sync-gpu", "kernels"}
+NEED_GPU = {"gpu", "host", "ranks-gpu", "packing", "sync-gpu", "kernels"}
 
 
 def main() -> None:

@@ -5,15 +5,13 @@ read and write the same PyTorch tensors, and take turns.
 """
 
 import json
-import os
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from common import Row, on_ranks
+from common import Row, join_ranks, on_ranks
 
 import shardmesh as sm
 
@@ -80,38 +78,18 @@ def contenders(device: str) -> tuple[dict[str, Callable[[], None]], Callable[[],
 
 
 def one_rank(device: str, folder: Path) -> None:
-    rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
-    import torch
-    import torch.distributed as dist
-
-    if device == "cuda":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-        if torch.cuda.device_count() < 6:
-            os.environ["NCCL_HOSTID"] = f"{folder.name}-{rank}"  # Lets ranks share a GPU.
-    backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=6)
-    on_host = dist.new_group(backend="gloo")
-    sm.initialize(gpu=torch.cuda.current_device() if device == "cuda" else None)
-
-    def all_done() -> float:
-        if device == "cuda":
-            torch.cuda.synchronize()
-        dist.barrier(on_host)
-        return time.perf_counter()
-
-    ways, check = contenders(device)
-    times: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(REPEATS + 1):
-        for name, way in ways.items():
-            start = all_done()
-            way()
-            times[name].append(all_done() - start)
-            check()
-    if rank == 0:
-        medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
-        (folder / "seconds").write_text(json.dumps(medians))
-    sm.shutdown()
-    dist.destroy_process_group()
+    with join_ranks(device, folder) as all_done:
+        ways, check = contenders(device)
+        times: dict[str, list[float]] = {name: [] for name in ways}
+        for _ in range(REPEATS + 1):
+            for name, way in ways.items():
+                start = all_done()
+                way()
+                times[name].append(all_done() - start)
+                check()
+        if sm.client_id() == 0:
+            medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+            (folder / "seconds").write_text(json.dumps(medians))
 
 
 def measure(device: str, where: str) -> Iterator[Row]:
@@ -129,6 +107,7 @@ def run(_slow_peers: bool) -> Iterator[Row]:
 
 
 def on_gpus(_slow_peers: bool) -> Iterator[Row]:
+    sm.set_logical_gpus(0)
     return measure("cuda", "GPUs" if sm.num_gpus() >= 6 else "shared GPU")
 
 
