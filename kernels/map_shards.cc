@@ -66,9 +66,9 @@ class Caller {
   std::vector<DType> dtypes_;
 };
 
-bool is_skipped(const Choice& choice, const Dims& extents) {
+bool is_skipped(const Signature& signature, const Dims& extents) {
   for (std::size_t d = 0; d < extents.size(); ++d) {
-    if (extents[d] == 0 && !choice.splits[d].axes.empty()) return true;
+    if (extents[d] == 0 && signature.dimensions[d].extent != 0) return true;
   }
   return false;
 }
@@ -80,8 +80,7 @@ void probe(Caller& call, const Signature& signature, const Choice& choice,
   for (std::size_t d = 0; d < choice.splits.size(); ++d) {
     const Split& split = choice.splits[d];
     const std::int64_t extent = signature.dimensions[d].extent;
-    extents.push_back(split.axes.empty() ? extent
-                                         : std::clamp<std::int64_t>(extent, 1, split.block));
+    extents.push_back(split.axes.empty() ? extent : std::min(extent, split.block));
   }
   std::vector<Tensor> zeros;
   for (std::size_t i = 0; i < given.size(); ++i) {
@@ -119,7 +118,7 @@ std::vector<DTensor> map_shards(const ShardFunction& function,
   std::vector<std::vector<Tensor>> results(places.size());
   for (std::size_t c = 0; c < places.size(); ++c) {
     const Dims extents = choice.local_extents(signature, places[c].position);
-    if (is_skipped(choice, extents)) continue;
+    if (is_skipped(signature, extents)) continue;
     std::vector<Tensor> shards;
     for (const DTensor& tensor : placed) shards.push_back(tensor.component(c));
     results[c] = call(shards, extents);

@@ -18,8 +18,9 @@ using ShardFunction = std::function<std::vector<Tensor>(const std::vector<Tensor
 /// first relaid out as the rule needs; a Tensor is a whole array that every process has. An output
 /// that lacks a split dimension comes back pending.
 ///
-/// A device with none of a split dimension is skipped. If all of this process's are, `function` is
-/// called once on zeros, to learn its outputs' dtypes. Across processes, all make the same call.
+/// A device with none of a dimension is skipped, if others have some. If all of this process's are,
+/// `function` is called once on zeros, to learn its outputs' dtypes. Across processes, all make the
+/// same call.
 std::vector<DTensor> map_shards(const ShardFunction& function,
                                 std::span<const std::variant<DTensor, Tensor>> inputs,
                                 const kernels::Rule& rule, Device& device = default_device());

@@ -9,6 +9,7 @@ import numpy as np
 from shardmesh import _core
 from shardmesh._errors import Error, InvalidArgumentError, UnavailableError
 
+HUB = "https://huggingface.co"
 _BUILD = "build/shardmesh"
 _COMMIT = re.compile("[0-9a-f]{40}")
 _NAME = r"\w(?:[\w.-]*\w)?"
@@ -20,9 +21,9 @@ trusted_publishers: set[str] = set(
 """The Hub's users and organisations whose packages load without `trust_remote_code`."""
 
 
-def token_for(endpoint: str, token: str | bool | None) -> str | bool | None:
+def token_for(url: str, token: str | bool | None) -> str | bool | None:
     """What huggingface_hub may send: it would send any token to whatever HF_ENDPOINT names."""
-    return token if endpoint.rstrip("/") == "https://huggingface.co" else False
+    return token if url.startswith(f"{HUB}/") else False
 
 
 class Repository:
@@ -87,26 +88,17 @@ class Repository:
 
     def _download(self, path: str, revision: str) -> Path | None:
         try:
-            from huggingface_hub import constants, errors, hf_hub_download
+            from huggingface_hub import errors, hf_hub_download, hf_hub_url
         except ImportError as error:
             raise UnavailableError(
                 f"get_kernel needs huggingface_hub 1.10 or later ({error}); install it"
             ) from error
 
-        endpoint = constants.ENDPOINT
-        token = token_for(endpoint, self._token)
+        where = {"repo_id": self._id, "filename": path, "repo_type": "kernel", "revision": revision}
         failure: Error
         try:
-            return Path(
-                hf_hub_download(
-                    self._id,
-                    path,
-                    repo_type="kernel",
-                    revision=revision,
-                    token=token,
-                    endpoint=endpoint,
-                )
-            )
+            token = token_for(hf_hub_url(**where), self._token)
+            return Path(hf_hub_download(**where, token=token))
         except errors.LocalEntryNotFoundError:
             failure = UnavailableError(
                 f"get_kernel: {path} of {self._id} at {revision} is not in the cache, and the hub "
