@@ -83,7 +83,12 @@ std::string Scanner::name(std::string_view noun) {
   const std::size_t start = offset_;
   if (!accept("\"")) {
     if (done() || is_digit(text_[offset_]) || !is_word_char(text_[offset_])) fail_expecting(noun);
-    return std::string(word());
+    const std::string_view bare = word();
+    if (std::ssize(bare) > limits::kNameBytes) {
+      fail_at(start,
+              fmt::format("a name is longer than the limit of {} bytes", limits::kNameBytes));
+    }
+    return std::string(bare);
   }
   std::string result(until("\"\\"));
   while (accept("\\")) {

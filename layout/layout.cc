@@ -1,6 +1,7 @@
 #include "shardmesh/layout/layout.h"
 
 #include <algorithm>
+#include <array>
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
@@ -95,6 +96,7 @@ struct Layout::Data {
   Partial partial;
   LayoutType type;
   std::uint64_t portable_hash;
+  std::array<std::int32_t, limits::kTensorRank> pieces;  // By dimension.
 };
 
 Layout::Layout() {
@@ -125,8 +127,12 @@ Layout::Layout(std::vector<Split> splits, Mesh mesh, Partial partial, LayoutType
     hasher.add(split.wildcard).add_all(split.sizes).add_all(split.segments);
     for (const std::string& axis : split.axes) hasher.add_text(axis);
   }
+  decltype(Data::pieces) pieces{};
+  for (std::size_t d = 0; d < splits.size(); ++d) {
+    pieces[d] = static_cast<std::int32_t>(count_pieces(splits[d], mesh));
+  }
   data_ = std::make_shared<const Data>(
-      Data{std::move(splits), std::move(mesh), std::move(partial), type, hasher.value()});
+      Data{std::move(splits), std::move(mesh), std::move(partial), type, hasher.value(), pieces});
 }
 
 Layout Layout::from_specs(const std::vector<std::string>& specs, Mesh mesh, LayoutType type) {
@@ -220,7 +226,7 @@ std::int64_t Layout::num_shards(std::int64_t dim) const {
         "unsharded",
         dim, summary(), s.to_string());
   }
-  return count_pieces(s, mesh());
+  return is_single_device() ? 1 : data_->pieces[dim];
 }
 
 Layout Layout::to_parted() const { return {splits(), mesh(), partial(), LayoutType::kParted}; }

@@ -119,6 +119,10 @@ Dims Layout::global_shape_from_local_shape(const Dims& shape) const {
            kOperation, pieces, shape[d]);
     }
     const Split& s = split(d);
+    if (s.has_default_options()) {
+      global[d] *= pieces;
+      continue;
+    }
     if (s.repeat && s.segments.empty() && pieces > 1 && shape[d] > 0 && shape[d] <= s.block) {
       fail(
           "{}: shards of one block may be repeats under {}, so they do not fix dimension {}; "

@@ -17,6 +17,13 @@ constexpr std::string_view kStatic = "sharding_specs:";
 constexpr std::string_view kParted = "parted:";
 constexpr std::string_view kSingle = "maximal:true, mesh:";
 constexpr std::string_view kExtended = "shardmesh:";
+constexpr std::size_t kUsualLength = 512;
+
+std::string_view spec_of(const Split& split) {
+  if (!split.axes.empty()) return split.axes[0];
+  if (split.wildcard == Wildcard::kNone) return "unsharded";
+  return split.wildcard == Wildcard::kAny ? "any" : "match";
+}
 
 /// What stands between the brackets and after them, read before or after the mesh.
 class Body {
@@ -30,12 +37,12 @@ class Body {
     if (specs.rest() == "scalar,") return;
     while (!specs.done()) {
       const std::size_t offset = specs.offset();
-      const std::string_view spec = specs.until(",");
+      const std::string spec = read_bare_name(specs, ",");
       if (spec.empty()) specs.fail_expecting("an axis name or 'unsharded'");
       if (spec == "scalar") specs.fail_at(offset, "'scalar' means rank 0, so it stands alone");
       specs.expect(",");
       add(split_from_spec(spec));
-      if (!splits_.back().axes.empty()) uses_.push_back({std::string(spec), offset});
+      if (!splits_.back().axes.empty()) uses_.push_back({spec, offset});
     }
   }
 
@@ -99,7 +106,7 @@ class Body {
   Dims read_parts() {
     Dims parts;
     do {
-      if (std::ssize(parts) == limits::kDevices) in_.fail("there are too many parts");
+      if (--parts_left_ < 0) in_.fail("there are more sizes and segments than the limits allow");
       parts.push_back(in_.count("a size"));
     } while (in_.accept_spaced("+"));
     return parts;
@@ -155,6 +162,7 @@ class Body {
   std::vector<Split> splits_;
   Partial partial_;
   std::vector<Use> uses_;
+  std::int64_t parts_left_ = limits::kDevices + limits::kSegments + limits::kTensorRank;
 };
 
 Layout read_tensorflow(Scanner& in, LayoutType type) {
@@ -219,13 +227,15 @@ std::string Layout::to_string() const {
   if (type() == LayoutType::kEmpty) return std::string(kEmpty);
   if (is_single_device()) return std::string(kSingle) + mesh().to_string();
   std::string out;
+  out.reserve(kUsualLength);
   if (is_tensorflow_compatible()) {
     out = type() == LayoutType::kParted ? kParted : kStatic;
-    for (const std::string& spec : sharding_specs()) out.append(spec).append(",");
+    for (const Split& split : splits()) out.append(spec_of(split)) += ',';
   } else {
     out = std::string(kExtended) + short_body(*this);
   }
-  return out.append(" mesh:").append(mesh().to_string());
+  append_mesh(mesh(), out.append(" mesh:"));
+  return out;
 }
 
 std::string Layout::to_short_string() const {

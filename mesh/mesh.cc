@@ -51,7 +51,7 @@ std::string common_type(const MeshFields& f) {
     for (const std::string& device : *devices) {
       const DeviceName name = DeviceName::parse(device);
       if (type.empty()) type = name.type;
-      if (!name.has_type(type)) {
+      if (name.type != type && !name.has_type(type)) {
         fail("Mesh: {} is not a {} device like the others; make one mesh for each type",
              quote(device), type);
       }
@@ -65,8 +65,9 @@ std::uint64_t hash_fields(const MeshFields& f) {
   hasher.add_text(f.name).add_text(f.single_device).add(f.use_xla_spmd);
   for (const MeshAxis& axis : f.axes) hasher.add_text(axis.name).add(axis.size);
   hasher.add_all(f.global_device_ids).add_all(f.local_device_ids);
-  for (const std::string& device : f.local_devices) hasher.add_text(device);
-  for (const std::string& device : f.global_devices) hasher.add_text(device);
+  // These are most of the bytes, and the standard hash reads a word at a time.
+  for (const std::string& device : f.local_devices) hasher.add(std::hash<std::string>()(device));
+  for (const std::string& device : f.global_devices) hasher.add(std::hash<std::string>()(device));
   return hasher.value();
 }
 
@@ -103,9 +104,14 @@ struct Mesh::Data {
       previous = ids[i];
     }
     local_index.assign(ids.size(), -1);
+    local_positions.reserve(fields.local_device_ids.size());
+    const std::int64_t lowest = ids[global_index[0]];
+    const bool consecutive = previous - lowest == std::ssize(ids) - 1;
     for (const std::int64_t id : fields.local_device_ids) {
-      const auto found = std::partition_point(global_index.begin(), global_index.end(),
-                                              [&](std::int32_t i) { return ids[i] < id; });
+      const auto found = consecutive && id >= lowest && id <= previous
+                             ? global_index.begin() + (id - lowest)
+                             : std::partition_point(global_index.begin(), global_index.end(),
+                                                    [&](std::int32_t i) { return ids[i] < id; });
       if (found == global_index.end() || ids[*found] != id) {
         fail("Mesh: local id {} is not in the mesh; list it among the global ids", id);
       }

@@ -1,5 +1,10 @@
 #include "shardmesh/mesh/mesh_text.h"
 
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <utility>
+
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"
@@ -15,16 +20,24 @@ constexpr std::string_view kXlaFlag = "use_xla_spmd";
 template <class ReadItem>
 auto read_list(Scanner in, std::int64_t most, ReadItem read_item) {
   std::vector<decltype(read_item(in))> items;
+  const std::int64_t commas = std::count(in.rest().begin(), in.rest().end(), ',');
+  if (commas >= most) {
+    for (std::int64_t i = 0; i < most; ++i) {
+      in.until(",");
+      in.expect(",");
+    }
+    in.fail(fmt::format("this list has more than {} entries", most));
+  }
+  if (!in.done()) items.reserve(commas + 1);
   while (!in.done()) {
     if (!items.empty()) in.expect(",");
-    if (std::ssize(items) == most) in.fail(fmt::format("this list has more than {} entries", most));
     items.push_back(read_item(in));
   }
   return items;
 }
 
 MeshAxis read_axis(Scanner& in) {
-  MeshAxis axis{std::string(in.until("=,"))};
+  MeshAxis axis{read_bare_name(in, "=,")};
   in.expect("=");
   axis.size = in.count("an axis size");
   return axis;
@@ -32,11 +45,14 @@ MeshAxis read_axis(Scanner& in) {
 
 std::int64_t read_id(Scanner& in) { return in.count("a device id"); }
 
-std::string read_device(Scanner& in) {
-  const std::size_t start = in.offset();
-  const std::string_view device = in.until(",");
-  in.validate(start, [&] { return DeviceName::parse(device); });
-  return std::string(device);
+std::string read_device(Scanner& in) { return read_bare_name(in, ","); }
+
+/// Fails at the first device name that is malformed, if any is.
+void check_devices(Scanner in) {
+  while (!in.done()) {
+    in.validate(in.offset(), [&] { return DeviceName::parse(in.until(",")); });
+    in.accept(",");
+  }
 }
 
 Mesh read_tiled(Scanner& in) {
@@ -45,13 +61,13 @@ Mesh read_tiled(Scanner& in) {
     in.expect("|");
     return in.section("|");
   };
-  MeshFields f{.name = std::string(in.until("|"))};
+  MeshFields f{.name = read_bare_name(in, "|")};
   const Scanner axes = next_section();
   f.axes = read_list(axes, limits::kMeshAxes, read_axis);
   const std::int64_t size = in.validate(axes.offset(), [&] { return Mesh::checked_size(f.axes); });
   if (in.accept("|*")) {
     const std::size_t type_offset = in.offset();
-    const std::string_view type = in.word();
+    const std::string_view type = in.word().substr(0, limits::kNameBytes);
     in.expect_end();
     const auto device = [&](std::int64_t i) {
       return fmt::format("/job:localhost/task:0/device:{}:{}", type, i);
@@ -63,9 +79,10 @@ Mesh read_tiled(Scanner& in) {
   }
   f.global_device_ids = read_list(next_section(), size, read_id);
   f.local_device_ids = read_list(next_section(), size, read_id);
-  f.local_devices = read_list(next_section(), size, read_device);
+  std::vector<Scanner> device_lists = {next_section()};
+  f.local_devices = read_list(device_lists.back(), size, read_device);
   if (!in.done() && in.rest().substr(1) != kXlaFlag) {
-    f.global_devices = read_list(next_section(), size, read_device);
+    f.global_devices = read_list(device_lists.emplace_back(next_section()), size, read_device);
   }
   if (in.accept("|")) {
     in.expect(kXlaFlag);
@@ -73,23 +90,31 @@ Mesh read_tiled(Scanner& in) {
   }
   in.expect_end();
   if (f.global_device_ids.empty()) in.fail_at(start, "the mesh has no device ids");
-  return in.validate(start, [&] { return Mesh(std::move(f)); });
+  try {
+    return in.validate(start, [&] { return Mesh(std::move(f)); });
+  } catch (const ParseError&) {
+    for (const Scanner& list : device_lists) check_devices(list);  // For a closer offset.
+    throw;
+  }
 }
 
 /// Reads "@GPU" or "@GPU(3,2,1,0)" if it is there, and makes the mesh.
 Mesh read_short_devices(Scanner& in, const std::vector<MeshAxis>& axes) {
   if (!in.accept_spaced("@")) return Mesh::local(axes);
   const std::size_t start = in.offset();
-  const std::string type(in.word());
+  const std::string type(in.word().substr(0, limits::kNameBytes));
   in.validate(start, [&] { return DeviceName::parse("/device:" + type + ":0").index; });
   if (!in.accept_spaced("(")) return Mesh::local(axes, type);
-  std::vector<std::string> devices;
+  Dims indices;
   do {
-    if (std::ssize(devices) == limits::kDevices) in.fail("there are too many devices");
-    devices.push_back(fmt::format("/job:localhost/replica:0/task:0/device:{}:{}", type,
-                                  in.count("a device index")));
+    if (std::ssize(indices) == limits::kDevices) in.fail("there are too many devices");
+    indices.push_back(in.count("a device index"));
   } while (in.accept_spaced(","));
   in.expect(")");
+  std::vector<std::string> devices;
+  for (const std::int64_t index : indices) {
+    devices.push_back(fmt::format("/job:localhost/replica:0/task:0/device:{}:{}", type, index));
+  }
   return in.validate(start, [&] { return Mesh::local(axes, devices); });
 }
 
@@ -121,6 +146,16 @@ std::optional<Dims> plain_indices(const Mesh& mesh) {
 }
 
 }  // namespace
+
+std::string read_bare_name(Scanner& in, std::string_view stops) {
+  const std::size_t start = in.offset();
+  const std::string_view name = in.until(stops);
+  if (std::ssize(name) > limits::kNameBytes) {
+    in.fail_at(start,
+               fmt::format("a name is longer than the limit of {} bytes", limits::kNameBytes));
+  }
+  return std::string(name);
+}
 
 Mesh read_mesh(Scanner& in) {
   const std::size_t start = in.offset();
@@ -175,30 +210,51 @@ Mesh Mesh::parse(std::string_view text) {
   return mesh;
 }
 
-std::string Mesh::to_string() const {
-  if (is_single_device()) return single_device();
-  if (is_empty()) return std::string(kEmpty);
-  std::string out = name() + '|';
-  const auto append = [&](const auto& items, const auto& spell) {
+void append_mesh(const Mesh& mesh, std::string& out) {
+  const MeshFields& f = mesh.fields();
+  if (f.global_device_ids.empty()) {
+    out += mesh.is_single_device() ? std::string_view(f.single_device) : kEmpty;
+    return;
+  }
+  // Writing into room that is known to suffice is several times as fast as appending.
+  constexpr std::size_t kNumber = 20;
+  std::size_t room = f.name.size() + kXlaFlag.size() + 8;
+  for (const MeshAxis& axis : f.axes) room += axis.name.size() + kNumber + 1;
+  const std::size_t id_room = fmt::format_int(mesh.id_at(mesh.size() - 1)).size() + 1;
+  room += id_room * (f.global_device_ids.size() + f.local_device_ids.size());
+  for (const std::string& device : f.local_devices) room += device.size() + 1;
+  for (const std::string& device : f.global_devices) room += device.size() + 1;
+  out.resize(out.size() + room);
+  char* const end = out.data() + out.size();
+  char* next = end - room;
+
+  const auto text = [&](std::string_view value) { next += value.copy(next, value.size()); };
+  const auto number = [&](std::int64_t value) { next = std::to_chars(next, end, value).ptr; };
+  const auto section = [&](const auto& items, const auto& write) {
+    char separator = '|';
     for (const auto& item : items) {
-      spell(item);
-      out += ',';
+      *next++ = std::exchange(separator, ',');
+      write(item);
     }
-    if (!items.empty()) out.pop_back();
-    out += '|';
+    if (items.empty()) *next++ = '|';
   };
-  const auto id = [&](std::int64_t value) { out += fmt::format_int(value).c_str(); };
-  const auto device = [&](const std::string& value) { out += value; };
-  append(axes(), [&](const MeshAxis& axis) {
-    out.append(axis.name).append("=");
-    id(axis.size);
+  text(f.name);
+  section(f.axes, [&](const MeshAxis& axis) {
+    text(axis.name);
+    text("=");
+    number(axis.size);
   });
-  append(global_device_ids(), id);
-  append(local_device_ids(), id);
-  append(local_devices(), device);
-  if (!global_devices().empty()) append(global_devices(), device);
-  if (use_xla_spmd()) return out.append(kXlaFlag);
-  out.pop_back();
+  section(f.global_device_ids, number);
+  section(f.local_device_ids, number);
+  section(f.local_devices, text);
+  if (!f.global_devices.empty()) section(f.global_devices, text);
+  if (f.use_xla_spmd) section(std::array{kXlaFlag}, text);
+  out.resize(next - out.data());
+}
+
+std::string Mesh::to_string() const {
+  std::string out;
+  append_mesh(*this, out);
   return out;
 }
 

@@ -3,7 +3,7 @@
 #include <google/protobuf/stubs/logging.h>
 
 #include "shardmesh/core/fail.h"
-#include "shardmesh/core/limits.h"
+#include "shardmesh/proto/census.h"
 #include "shardmesh/proto/layout.pb.h"
 
 namespace shardmesh {
@@ -16,6 +16,10 @@ auto to_vector(const Repeated& field) {
   return std::vector<typename Repeated::value_type>(field.begin(), field.end());
 }
 
+std::vector<std::string> take(google::protobuf::RepeatedPtrField<std::string>* field) {
+  return {std::make_move_iterator(field->begin()), std::make_move_iterator(field->end())};
+}
+
 template <class Repeated, class Values>
 void assign(Repeated* field, const Values& values) {
   field->Add(values.begin(), values.end());
@@ -26,8 +30,7 @@ Message parse(std::string_view what, std::string_view bytes) {
   // Protobuf would print its own complaint about invalid UTF-8, beside the exception.
   const google::protobuf::LogSilencer silencer;
   Message message;
-  if (std::ssize(bytes) > limits::kTextBytes ||
-      !message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+  if (!message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
     fail(
         "{0}: these {1} bytes are not a serialized {0}Proto; pass what as_proto() gave, or text "
         "as a string",
@@ -51,12 +54,13 @@ void write(const Mesh& mesh, proto::MeshProto& out) {
   out.set_single_device(mesh.single_device());
 }
 
-Mesh read(const proto::MeshProto& in) {
+/// Empties the lists of devices.
+Mesh read(proto::MeshProto& in) {
   MeshFields fields{.name = in.name(),
                     .global_device_ids = to_vector(in.global_device_ids()),
-                    .global_devices = to_vector(in.global_devices()),
+                    .global_devices = take(in.mutable_global_devices()),
                     .local_device_ids = to_vector(in.local_device_ids()),
-                    .local_devices = to_vector(in.local_devices()),
+                    .local_devices = take(in.mutable_local_devices()),
                     .use_xla_spmd = in.use_xla_spmd(),
                     .single_device = in.single_device()};
   for (const auto& axis : in.mesh_dimensions()) fields.axes.push_back({axis.name(), axis.size()});
@@ -83,7 +87,7 @@ Split read(const proto::SplitProto& in) {
   return split;
 }
 
-Layout read_extended(const LayoutProto& in, LayoutType type) {
+Layout read_extended(LayoutProto& in, LayoutType type) {
   if (in.sharding_specs_size() > 0) {
     fail("Layout: the proto has an extended type and sharding_specs; put them in splits");
   }
@@ -91,16 +95,16 @@ Layout read_extended(const LayoutProto& in, LayoutType type) {
   for (const proto::SplitProto& split : in.splits()) splits.push_back(read(split));
   Partial partial{to_vector(in.partial_axes())};
   if (!partial.axes.empty()) partial.reduction = parse_reduction(in.reduction());
-  return {std::move(splits), read(in.mesh_config()), std::move(partial), type};
+  return {std::move(splits), read(*in.mutable_mesh_config()), std::move(partial), type};
 }
 
-Layout read_plain(const LayoutProto& in, LayoutType type) {
+Layout read_plain(LayoutProto& in, LayoutType type) {
   if (in.splits_size() > 0 || in.partial_axes_size() > 0) {
     fail("Layout: the proto has splits or a pending reduction; set its type to EXTENDED");
   }
   std::vector<std::string> specs;
   for (const auto& spec : in.sharding_specs()) specs.push_back(spec.sharding_spec());
-  return Layout::from_specs(specs, read(in.mesh_config()), type);
+  return Layout::from_specs(specs, read(*in.mutable_mesh_config()), type);
 }
 
 }  // namespace
@@ -133,11 +137,14 @@ std::string to_proto(const Layout& layout) {
 }
 
 Mesh mesh_from_proto(std::string_view bytes) {
-  return read(parse<proto::MeshProto>("Mesh", bytes));
+  check_mesh_proto_limits(bytes);
+  auto in = parse<proto::MeshProto>("Mesh", bytes);
+  return read(in);
 }
 
 Layout layout_from_proto(std::string_view bytes) {
-  const auto in = parse<LayoutProto>("Layout", bytes);
+  check_layout_proto_limits(bytes);
+  auto in = parse<LayoutProto>("Layout", bytes);
   switch (in.type()) {
     case LayoutProto::UNKNOWN:
       return read_plain(in, LayoutType::kEmpty);

@@ -1,6 +1,7 @@
 // The module's entry point, its errors, and the conversions of plain arguments.
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/limits.h"
 #include "shardmesh/core/wait.h"
 #include "shardmesh/pybind/bindings.h"
 #include "shardmesh/pybind/kernel_values.h"
@@ -57,6 +58,13 @@ bool is_collection(py::handle value) {
          py::isinstance<py::iterable>(value);
 }
 
+/// Before another entry is taken from an iterable, which may be endless.
+void check_length(std::size_t taken, std::string_view what) {
+  if (taken == limits::kDevices) {
+    fail("{} has more than the limit of {} entries; check the value", what, limits::kDevices);
+  }
+}
+
 Stream to_stream(py::handle value) {
   auto handle = py::reinterpret_borrow<py::object>(value);
   if (value.is_none()) return {};
@@ -101,9 +109,18 @@ std::int64_t to_integer(py::handle value, std::string_view what) {
 }
 
 Dims to_dims(py::handle values, std::string_view what) {
-  if (!is_collection(values)) refuse_type(values, what, "a sequence of integers");
   Dims dims;
-  for (const py::handle value : values) dims.push_back(to_integer(value, what));
+  if (PyTuple_Check(values.ptr()) && PyTuple_GET_SIZE(values.ptr()) <= limits::kTensorRank) {
+    const auto tuple = py::reinterpret_borrow<py::tuple>(values);
+    dims.reserve(tuple.size());
+    for (const py::handle value : tuple) dims.push_back(to_integer(value, what));
+    return dims;
+  }
+  if (!is_collection(values)) refuse_type(values, what, "a sequence of integers");
+  for (const py::handle value : values) {
+    check_length(dims.size(), what);
+    dims.push_back(to_integer(value, what));
+  }
   return dims;
 }
 
@@ -118,6 +135,7 @@ std::vector<std::string> to_names(py::handle value, std::string_view what) {
   if (!is_collection(value)) refuse_type(value, what, "a name or a sequence of names");
   std::vector<std::string> names;
   for (const py::handle name : value) {
+    check_length(names.size(), what);
     if (!py::isinstance<py::str>(name)) refuse_type(name, what, "made of names");
     names.push_back(name.cast<std::string>());
   }

@@ -2,6 +2,7 @@
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
+#include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"
 #include "shardmesh/proto/convert.h"
 #include "shardmesh/pybind/bindings.h"
@@ -10,14 +11,25 @@ namespace shardmesh::python {
 namespace {
 
 /// Bytes as they are, or those of a protobuf message of the given name, ours or TensorFlow's.
-std::string proto_bytes(py::handle proto, const std::string& type) {
-  if (py::isinstance<py::bytes>(proto)) return proto.cast<std::string>();
-  if (!py::hasattr(proto, "DESCRIPTOR") ||
-      proto.attr("DESCRIPTOR").attr("name").cast<std::string>() != type + "Proto") {
+py::bytes proto_bytes(const py::object& proto, const std::string& type) {
+  if (py::isinstance<py::bytes>(proto)) return proto;
+  const py::object descriptor = py::getattr(proto, "DESCRIPTOR", py::none());
+  if (!py::getattr(descriptor, "name", py::none()).equal(py::str(type + "Proto"))) {
     refuse_type(proto, type + ": a lone argument",
                 fmt::format("text, a {0}, a {0}Proto or its bytes", type));
   }
-  return proto.attr("SerializeToString")().cast<std::string>();
+  return proto.attr("SerializeToString")();
+}
+
+/// With no copy. Text that is not Unicode is refused as such, and not as the wrong type.
+template <class Value>
+Value parse_text(const py::str& text) {
+  Py_ssize_t size = 0;
+  if (const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size)) {
+    return Value::parse({data, static_cast<std::size_t>(size)});
+  }
+  PyErr_Clear();
+  return Value::parse(std::string_view(py::bytes(text.attr("encode")("utf-8", "surrogatepass"))));
 }
 
 template <class Value>
@@ -27,12 +39,18 @@ py::object as_proto(const Value& value, const char* type) {
       .attr("FromString")(py::bytes(to_proto(value)));
 }
 
+/// What pickle does by itself from protocol 2 on; the earlier ones cannot make our objects.
+py::tuple reduce(const py::object& self) {
+  return py::make_tuple(py::module_::import("copyreg").attr("__newobj__"),
+                        py::make_tuple(py::type::of(self)), self.attr("__getstate__")());
+}
+
 /// Equality, hashing, pickling and copying, by content.
 template <class Value>
 void bind_value(py::class_<Value>& type, const char* name) {
   type.def("to_string", &Value::to_string, "The text form: TensorFlow's, where it has one.")
       .def("to_short_string", &Value::to_short_string, "The short form, which loses nothing.")
-      .def_static("from_string", &Value::parse, "text"_a)
+      .def_static("from_string", &parse_text<Value>, "text"_a)
       .def(
           "__eq__", [](const Value& a, const Value& b) { return a == b; }, py::is_operator())
       .def("__hash__", [](const Value& value) { return static_cast<py::ssize_t>(value.hash()); })
@@ -43,9 +61,16 @@ void bind_value(py::class_<Value>& type, const char* name) {
              if (text.size() > kLongest) return fmt::format("<{} {}>", name, value.summary());
              return fmt::format("{}({})", name, py::repr(py::str(text)).cast<std::string>());
            })
+      .def("__reduce__", &reduce)
       .def(py::pickle(
-          [](const Value& value) { return py::make_tuple(value.to_string()); },
-          [](const py::tuple& state) { return Value::parse(state[0].cast<std::string>()); }));
+          [](const py::object& self) {
+            // A subclass may have attributes.
+            return py::make_tuple(self.cast<const Value&>().to_string(),
+                                  py::getattr(self, "__dict__", py::dict()));
+          },
+          [](const py::tuple& state) {
+            return std::pair(parse_text<Value>(state[0]), py::dict(state[1]));
+          }));
 }
 
 Mesh mesh_from_fields(std::string name, const std::vector<std::string>& dim_names,
@@ -68,10 +93,10 @@ Mesh mesh_from_fields(std::string name, const std::vector<std::string>& dim_name
 void bind_mesh(py::module_& module) {
   py::class_<Mesh> mesh(module, "Mesh", "Devices arranged along named axes. Immutable.");
   mesh.def(py::init<const Mesh&>(), "mesh"_a)
-      .def(py::init([](const py::str& text) { return Mesh::parse(std::string(text)); }),
-           "mesh_str"_a)
-      .def(py::init(
-               [](const py::object& proto) { return mesh_from_proto(proto_bytes(proto, "Mesh")); }),
+      .def(py::init(&parse_text<Mesh>), "mesh_str"_a)
+      .def(py::init([](const py::object& proto) {
+             return mesh_from_proto(std::string_view(proto_bytes(proto, "Mesh")));
+           }),
            "mesh_proto"_a)
       .def(py::init(&Mesh::on_single_device), py::kw_only(), "single_device"_a)
       .def(py::init(&mesh_from_fields), "name"_a, "dim_names"_a, "shape"_a, "global_device_ids"_a,
@@ -143,6 +168,7 @@ void bind_split(py::module_& module) {
              return static_cast<py::ssize_t>(Hasher().add_text(s.to_string()).value());
            })
       .def("__repr__", [](const Split& s) { return fmt::format("<Split {}>", s.to_string()); })
+      .def("__reduce__", &reduce)
       .def(py::pickle(
           [](const Split& s) {
             return py::make_tuple(s.axes, name(s.rule), from_parts(s.sizes), s.block,
@@ -175,6 +201,10 @@ Layout layout_from_splits(const py::sequence& entries, const Mesh& mesh, py::han
     refuse_type(entries, "Layout: splits", "a list with an entry for each dimension");
   std::vector<Split> splits;
   for (const py::object entry : entries) {
+    if (std::ssize(splits) == limits::kTensorRank) {
+      fail("Layout: rank {} is above the limit of {}; merge some dimensions", entries.size(),
+           limits::kTensorRank);
+    }
     if (py::isinstance<Split>(entry)) {
       splits.push_back(entry.cast<Split>());
     } else if (py::isinstance<py::str>(entry)) {
@@ -220,11 +250,10 @@ void bind_layout(py::module_& module) {
   py::class_<Layout> layout(module, "Layout", "How a tensor lies on a mesh. Immutable.");
   layout.def(py::init(&layout_from_splits), "splits"_a, "mesh"_a, "partial"_a = py::none())
       .def(py::init<const Layout&>(), "layout"_a)
-      .def(py::init([](const py::str& text) { return Layout::parse(std::string(text)); }),
-           "layout_str"_a)
+      .def(py::init(&parse_text<Layout>), "layout_str"_a)
       .def(py::init(&Layout::on_single_device), "mesh"_a)
       .def(py::init([](const py::object& proto) {
-             return layout_from_proto(proto_bytes(proto, "Layout"));
+             return layout_from_proto(std::string_view(proto_bytes(proto, "Layout")));
            }),
            "layout_proto"_a)
       .def(py::init([](LayoutType type, const std::vector<std::string>& specs, const Mesh& mesh) {
