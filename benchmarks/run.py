@@ -19,12 +19,15 @@ SUITES = {
     "ranks-gpu": ("between_ranks", "on_gpus"),
     "packing": ("packing", "run"),
     "values": ("values", "run"),
+    "limits": ("values", "limits"),
+    "creation": ("creation", "run"),
+    "creation-gpu": ("creation", "on_gpus"),
     "sync": ("sync", "run"),
     "sync-gpu": ("sync", "on_gpus"),
     "checkpoint": ("checkpoint", "run"),
     "kernels": ("kernels", "run"),
 }
-NEED_GPU = {"gpu", "host", "ranks-gpu", "packing", "sync-gpu", "kernels"}
+NEED_GPU = {"gpu", "creation-gpu", "host", "ranks-gpu", "packing", "sync-gpu", "kernels"}
 
 
 def main() -> None:

@@ -5,8 +5,48 @@
 #include "shardmesh/generate/work.h"
 #include "shardmesh/runtime/cpu/thread_pool.h"
 
+// Clang cannot clone templates, and a clone is chosen before ThreadSanitizer has started.
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+#define SHARDMESH_CLONES [[gnu::target_clones("avx2", "default")]]
+#else
+#define SHARDMESH_CLONES
+#endif
+
 namespace shardmesh {
 namespace {
+
+/// Groups that lie wholly within a row. With no test in the loop, it is vectorised.
+template <class Distribution>
+SHARDMESH_CLONES [[gnu::flatten]] void write_groups(Generator generator, std::uint64_t first,
+                                                    std::uint64_t count,
+                                                    typename Distribution::Element* to) {
+  for (std::uint64_t g = 0; g < count; ++g) {
+    const auto values = Distribution::draw(generator, first + g);
+#pragma GCC unroll 16
+    for (std::size_t i = 0; i < values.size(); ++i) to[g * values.size() + i] = values[i];
+  }
+}
+
+template <class Distribution>
+void write_slots(const Generator& generator, const GeneratedBox& box, std::uint64_t first,
+                 std::uint64_t stop) {
+  using Slots = generation::Slots<Distribution>;
+  const Slots slots(box);
+  for (std::uint64_t r = first / slots.per_row(); r * slots.per_row() < stop; ++r) {
+    const auto row = slots.row(r);
+    const std::uint64_t lead = row.global_start % Slots::kGroup;
+    const std::uint64_t end = std::min(stop - r * slots.per_row(), slots.per_row());
+    const std::uint64_t whole_end = std::min(end, (lead + box.row_length) / Slots::kGroup);
+    std::uint64_t slot = first - std::min(first, r * slots.per_row());
+    if (slot == 0 && lead > 0) slots.write(generator, row, slot++);
+    if (slot < whole_end) {
+      write_groups<Distribution>(generator, row.global_start / Slots::kGroup + slot,
+                                 whole_end - slot, row.data + (slot * Slots::kGroup - lead));
+      slot = whole_end;
+    }
+    for (; slot < end; ++slot) slots.write(generator, row, slot);
+  }
+}
 
 template <class Distribution>
 void generate_on_cpu(const Generator& generator, std::span<const GeneratedBox> boxes) {
@@ -24,18 +64,9 @@ void generate_on_cpu(const Generator& generator, std::span<const GeneratedBox> b
     total += size;
   }
   const auto run = [&](std::size_t t) {
-    // Copies, which the stores cannot alias.
-    const Generator own = generator;
-    const GeneratedBox box = *tasks[t].box;
-    const Slots slots(box);
-    const std::uint64_t stop = std::min(tasks[t].first + kTaskSlots, slots.size());
-    for (std::uint64_t at = tasks[t].first; at < stop;) {
-      const auto row = slots.row(at / slots.per_row());
-      for (std::uint64_t slot = at % slots.per_row(); slot < slots.per_row() && at < stop;
-           ++slot, ++at) {
-        slots.write(own, row, slot);
-      }
-    }
+    const auto [box, first] = tasks[t];
+    write_slots<Distribution>(generator, *box, first,
+                              std::min(first + kTaskSlots, Slots(*box).size()));
   };
   if (total > kTaskSlots) return parallel_for(tasks.size(), run);
   for (std::size_t t = 0; t < tasks.size(); ++t) run(t);

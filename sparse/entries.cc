@@ -96,8 +96,9 @@ Tensor Entries::to_dense(std::string_view operation, const Dims& shape, Device& 
 }
 
 void Entries::add(Index index, const std::byte* value) {
-  indices_.insert(indices_.end(), index.begin(), index.end());
-  values_.insert(values_.end(), value, value + item_);
+  // For so few elements, `insert` takes several times as long.
+  for (const std::int64_t i : index) indices_.push_back(i);
+  for (std::size_t b = 0; b < item_; ++b) values_.push_back(value[b]);
 }
 
 void Entries::sort() {

@@ -21,23 +21,33 @@ Locator::Locator(const Layout& layout, const Dims& shape)
   }
 }
 
+void Locator::Dim::move_to(std::int64_t index) {
+  const auto found = seen.upper_bound(index);
+  if (found != seen.end() && found->second.range.start <= index) {
+    run = found->second;
+    return;
+  }
+  const std::int64_t segment = partition.segment_at(index);
+  const std::int64_t piece = partition.piece_at(segment, index);
+  run = {partition.range(segment, piece), segment, piece, partition.local_offset(segment, piece),
+         partition.position_of(piece)};
+  seen.emplace_hint(found, run.range.stop, run);
+}
+
 std::int64_t Locator::cell(std::span<const std::int64_t> index) {
   bool moved = false;
   for (std::size_t d = 0; d < dims_.size(); ++d) {
     Dim& dim = dims_[d];
-    if (index[d] >= dim.range.start && index[d] < dim.range.stop) continue;
-    dim.segment = dim.partition.segment_at(index[d]);
-    dim.piece = dim.partition.piece_at(dim.segment, index[d]);
-    dim.range = dim.partition.range(dim.segment, dim.piece);
-    dim.local_start = dim.partition.local_offset(dim.segment, dim.piece);
+    if (index[d] >= dim.run.range.start && index[d] < dim.run.range.stop) continue;
+    dim.move_to(index[d]);
     moved = true;
   }
   if (!moved) return cell_;
   std::int64_t segments = 0;
   std::int64_t position = 0;
   for (const Dim& dim : dims_) {
-    segments = segments * dim.partition.num_segments() + dim.segment;
-    position += dim.partition.position_of(dim.piece);
+    segments = segments * dim.partition.num_segments() + dim.run.segment;
+    position += dim.run.position;
   }
   return cell_ = segments * num_positions_ + position;
 }
@@ -46,7 +56,7 @@ Dims Locator::holders() const {
   Dims positions(replicas_.size());
   for (std::int64_t r = 0; r < replicas_.size(); ++r) positions[r] = replicas_.offset_of(r);
   for (const Dim& dim : dims_) {
-    const Range twins = dim.partition.twins(dim.segment, dim.piece);
+    const Range twins = dim.partition.twins(dim.run.segment, dim.run.piece);
     Dims more;
     for (std::int64_t piece = twins.start; piece < twins.stop; ++piece) {
       for (const std::int64_t p : positions) more.push_back(p + dim.partition.position_of(piece));
@@ -66,10 +76,11 @@ void Locator::to_local(std::span<const std::int64_t> index, std::int64_t positio
   for (std::size_t d = 0; d < dims_.size(); ++d) {
     const Dim& dim = dims_[d];
     // Twins share this range, but may hold different amounts of the segments before it.
-    const std::int64_t piece = dim.segment == 0 ? dim.piece : dim.partition.piece_of(position);
-    local[d] =
-        index[d] - dim.range.start +
-        (piece == dim.piece ? dim.local_start : dim.partition.local_offset(dim.segment, piece));
+    const std::int64_t piece =
+        dim.run.segment == 0 ? dim.run.piece : dim.partition.piece_of(position);
+    local[d] = index[d] - dim.run.range.start +
+               (piece == dim.run.piece ? dim.run.local_start
+                                       : dim.partition.local_offset(dim.run.segment, piece));
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -9,8 +10,8 @@
 
 namespace shardmesh {
 
-/// Finds where single elements lie in a layout. It remembers its last answer, so it is fastest on
-/// sorted indices, and threads may not share it.
+/// Finds where single elements lie in a layout. It remembers its answers, so threads may not
+/// share it.
 class Locator {
  public:
   /// `shape` fits `layout`.
@@ -26,12 +27,20 @@ class Locator {
   void to_local(std::span<const std::int64_t> index, std::int64_t position, Dims& local) const;
 
  private:
-  struct Dim {
-    Partition partition;
-    Range range;  // What `piece` holds of `segment`.
+  /// What `piece` holds of `segment`.
+  struct Run {
+    Range range;
     std::int64_t segment = 0;
     std::int64_t piece = 0;
     std::int64_t local_start = 0;
+    std::int64_t position = 0;  // What the piece adds to one.
+  };
+  struct Dim {
+    Partition partition;
+    Run run;                           // That of the last index.
+    std::map<std::int64_t, Run> seen;  // By the end of the range.
+
+    void move_to(std::int64_t index);
   };
 
   std::int64_t num_positions_;
