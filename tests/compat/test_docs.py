@@ -1,0 +1,25 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from shardmesh import dtensor, dtensor_device
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("page", ["creation", "porting-tensorflow", "sparse", "text-forms"])
+def test_the_snippets_run(page):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+    assert "assert" in snippets[0]
+    exec("\n".join(snippets), {})
+
+
+def test_the_porting_page_has_every_name():
+    words = set(re.findall(r"\w+", (ROOT / "docs/porting-tensorflow.md").read_text()))
+    assert {*dtensor.__all__, *dtensor_device.__all__} <= words
+
+
+def test_the_limits_page_has_every_limit():
+    constants = re.findall(r"constexpr \S+ (k\w+)", (ROOT / "core/limits.h").read_text())
+    assert set(constants) == set(re.findall(r"`(k[A-Z]\w+)`", (ROOT / "docs/limits.md").read_text()))
