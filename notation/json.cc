@@ -6,6 +6,7 @@
 #include <set>
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/limits.h"
 #include "shardmesh/core/scanner.h"
 #include "shardmesh/core/text.h"
 #include "shardmesh/mesh/device_name.h"
@@ -22,9 +23,20 @@ constexpr std::array<std::string_view, 3> kWildcards = {"none", "any", "match"};
 
 Json read_document(std::string_view text) {
   constexpr int kDeepest = 8;
+  constexpr int kMostParts = 4096;  // Keys and brackets.
   const Scanner in(kSystem, text);
   std::vector<std::set<std::string>> keys;
+  // Only lists of devices and sizes are long: five of them, at most.
+  std::int64_t parts = 0;
+  std::int64_t values = 0;
+  std::int64_t in_list = 0;
   const auto watch = [&](int depth, Json::parse_event_t event, const Json& value) {
+    const bool is_value = event == Json::parse_event_t::value;
+    in_list = is_value ? in_list + 1 : 0;
+    ++(is_value ? values : parts);
+    if (parts > kMostParts || in_list > limits::kDevices || values > 6 * limits::kDevices) {
+      fail("{}: the text has more entries than any layout", kSystem);
+    }
     if (depth > kDeepest) fail("{}: the text is nested more deeply than any layout", kSystem);
     if (event == Json::parse_event_t::object_start) keys.emplace_back();
     if (event == Json::parse_event_t::object_end) keys.pop_back();

@@ -12,14 +12,12 @@ bool at_quote(const Scanner& in) {
 }
 
 template <class ReadItem>
-auto read_bracketed(Scanner& in, std::string_view noun, ReadItem read_item) {
+auto read_bracketed(Scanner& in, std::string_view noun, std::int64_t most, ReadItem read_item) {
   const std::string_view close = accept_bracket(in);
   if (close.empty()) in.fail_expecting(fmt::format("a bracket and {}", noun));
   std::vector<decltype(read_item())> items;
-  read_items(in, close, [&] {
-    if (std::ssize(items) == limits::kDevices) in.fail("this list is too long");
-    items.push_back(read_item());
-  });
+  read_items(
+      in, close, [&] { items.push_back(read_item()); }, most);
   return items;
 }
 
@@ -93,11 +91,11 @@ std::string_view accept_bracket(Scanner& in) {
 }
 
 Dims read_counts(Scanner& in, std::string_view noun) {
-  return read_bracketed(in, noun, [&] { return in.count(noun); });
+  return read_bracketed(in, noun, limits::kDevices, [&] { return in.count(noun); });
 }
 
 std::vector<std::string> read_strings(Scanner& in, std::string_view noun) {
-  return read_bracketed(in, noun, [&] { return read_string(in, noun); });
+  return read_bracketed(in, noun, kFewItems, [&] { return read_string(in, noun); });
 }
 
 std::string spell_string(std::string_view text, char mark) {

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "shardmesh/core/limits.h"
 #include "shardmesh/core/scanner.h"
 #include "shardmesh/core/shape.h"
 
@@ -32,10 +33,15 @@ void skip_value(Scanner& in);
 /// Consumes an opening bracket of any kind, and returns the one that closes it; else "".
 std::string_view accept_bracket(Scanner& in);
 
-/// Calls `read_item` for each item between commas, and consumes `close`.
+/// Enough for any list of axes, dimensions or arguments.
+inline constexpr std::int64_t kFewItems = 2 * (limits::kMeshAxes + limits::kTensorRank);
+
+/// Calls `read_item` for each item between commas, at most `most` times, and consumes `close`.
 template <class ReadItem>
-void read_items(Scanner& in, std::string_view close, ReadItem read_item) {
-  while (!in.accept_spaced(close)) {
+void read_items(Scanner& in, std::string_view close, ReadItem read_item,
+                std::int64_t most = kFewItems) {
+  for (std::int64_t count = 0; !in.accept_spaced(close); ++count) {
+    if (count == most) in.fail("this list is too long");
     read_item();
     if (in.accept_spaced(",")) continue;
     if (!in.accept_spaced(close)) in.fail_expecting("',' or '" + std::string(close) + "'");

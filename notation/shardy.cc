@@ -13,6 +13,7 @@ namespace shardmesh {
 namespace {
 
 constexpr std::string_view kSystem = "Shardy";
+constexpr std::int64_t kMostMeshes = 16384;
 
 /// MLIR writes a quote, and every byte outside ASCII, as a backslash and two hex digits.
 std::string spell(std::string_view name) {
@@ -68,8 +69,8 @@ std::string spell_mesh(const Mesh& mesh, Numbering numbering) {
   return fmt::format("sdy.mesh @mesh = <[{}]{}>", fmt::join(axes, ", "), ids);
 }
 
-/// `<["x"=2], device_ids=[1, 0]>`
-Mesh read_mesh_body(Scanner& in) {
+/// `<["x"=2], device_ids=[1, 0]>`. `earlier` counts the devices of the meshes before it.
+Mesh read_mesh_body(Scanner& in, std::int64_t earlier = 0) {
   const std::size_t start = in.offset();
   literal::expect(in, "<");
   literal::expect(in, "[");
@@ -90,6 +91,9 @@ Mesh read_mesh_body(Scanner& in) {
   if (axes.empty() && ids.size() != 1)
     in.fail_at(start, "this mesh is a placeholder, with no axes");
   return in.validate(start, [&] {
+    if (Mesh::checked_size(axes) > limits::kDevices - earlier) {
+      fail("the meshes have more than {} devices in all; declare fewer", limits::kDevices);
+    }
     if (ids.empty()) return Mesh::local(axes);
     if (!axes.empty()) return foreign::numbered_mesh(axes, ids);
     return Mesh::on_single_device(foreign::numbered_mesh({{"a", 1}}, ids).local_devices()[0]);
@@ -98,14 +102,16 @@ Mesh read_mesh_body(Scanner& in) {
 
 std::map<std::string, Mesh> read_declarations(Scanner& in) {
   std::map<std::string, Mesh> meshes;
+  std::int64_t devices = 0;
   while (in.accept_spaced("sdy.mesh")) {
+    if (std::ssize(meshes) == kMostMeshes) in.fail("too many meshes are declared");
     in.expect("@");
     const std::size_t offset = in.offset();
     const std::string symbol = in.name("the mesh's name");
     literal::expect(in, "=");
-    if (!meshes.emplace(symbol, read_mesh_body(in)).second) {
-      in.fail_at(offset, "this mesh is declared twice");
-    }
+    const Mesh mesh = read_mesh_body(in, devices);
+    devices += mesh.num_positions();
+    if (!meshes.emplace(symbol, mesh).second) in.fail_at(offset, "this mesh is declared twice");
     if (in.accept_spaced("{")) literal::read_items(in, "}", [&] { literal::skip_value(in); });
   }
   return meshes;

@@ -161,10 +161,12 @@ class MeshArguments {
     if (depth == limits::kMeshAxes) in_.fail("these lists are nested too deeply");
     if (sizes_.size() == depth) sizes_.push_back(0);
     std::int64_t count = 0;
-    literal::read_items(in_, "]", [&] {
+    const auto read_item = [&] {
+      if (std::ssize(ranks_) == limits::kDevices) in_.fail("there are too many ranks");
       read_ranks(depth + 1);
       ++count;
-    });
+    };
+    literal::read_items(in_, "]", read_item, limits::kDevices);
     if (sizes_[depth] != 0 && sizes_[depth] != count) in_.fail_at(offset, "this list is ragged");
     sizes_[depth] = count;
   }

@@ -22,4 +22,6 @@ def test_the_porting_page_has_every_name():
 
 def test_the_limits_page_has_every_limit():
     constants = re.findall(r"constexpr \S+ (k\w+)", (ROOT / "core/limits.h").read_text())
-    assert set(constants) == set(re.findall(r"`(k[A-Z]\w+)`", (ROOT / "docs/limits.md").read_text()))
+    assert set(constants) == set(
+        re.findall(r"`(k[A-Z]\w+)`", (ROOT / "docs/limits.md").read_text())
+    )
