@@ -45,27 +45,21 @@ class Backup {
   Backup(const AutotunedCall& call, const Site& site) : site_(site) {
     for (const AutotunedCall::Alias& alias : call.aliases) {
       if (alias.bytes == 0) continue;
-      const Saved& saved = saved_.emplace_back(Saved{site.buffers[alias.input].data, alias.bytes,
-                                                     std::make_unique<char[]>(alias.bytes)});
-      site.driver->copy(saved.copy.get(), saved.data, saved.bytes, site.stream);
+      void* data = site.buffers[alias.input].data;
+      std::vector<char>& copy = saved_.emplace_back(data, alias.bytes).second;
+      site.driver->copy(copy.data(), data, copy.size(), site.stream);
     }
   }
 
   void restore() const {
-    for (const Saved& saved : saved_) {
-      site_.driver->copy(saved.data, saved.copy.get(), saved.bytes, site_.stream);
+    for (const auto& [data, copy] : saved_) {
+      site_.driver->copy(data, copy.data(), copy.size(), site_.stream);
     }
   }
 
  private:
-  struct Saved {
-    void* data;
-    std::uint64_t bytes;
-    std::unique_ptr<char[]> copy;
-  };
-
   Site site_;
-  std::vector<Saved> saved_;
+  std::vector<std::pair<void*, std::vector<char>>> saved_;
 };
 
 /// The first of the fastest, and the seconds of one of its launches.

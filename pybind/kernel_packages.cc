@@ -146,7 +146,11 @@ void bind_resident(py::module_& module) {
                              [size](Self self) { return size(self) * size_of(self.dtype()); })
       .def_property_readonly("size", size)
       .def_property_readonly("logical_dtype", dtype)
-      .def_property_readonly("storage_dtype", dtype);
+      .def_property_readonly("storage_dtype", dtype)
+      .def("__repr__", [](const py::object& self) -> py::object {
+        if (self.cast<Self>().destroyed()) return py::str("<DTensor, destroyed>");
+        return py::type::of<DTensor>().attr("__repr__")(self);
+      });
 }
 
 }  // namespace

@@ -78,6 +78,10 @@ def _depends_on_shard(value: Any) -> bool:
     return callable(value) and not hasattr(value, "cache_key")
 
 
+class _Unsuitable(InvalidArgumentError):
+    """A failure to compile that, as in Triton, only rules out one config of several."""
+
+
 class _Builder:
     def __init__(self, function: Any, grid: Any, arguments: dict[str, Any]) -> None:
         try:
@@ -130,7 +134,14 @@ class _Builder:
             )
         if not self._configs:
             return self._call(shard, {})
-        calls = [(self._call(shard, config.all_kwargs()), str(config)) for config in self._configs]
+        calls, failures = [], []
+        for config in self._configs:
+            try:
+                calls.append((self._call(shard, config.all_kwargs()), str(config)))
+            except _Unsuitable as failure:
+                failures.append(failure)
+        if not calls:
+            raise failures[0]
         # Any tensor may be updated in place, so tuning restores them all.
         aliases = [(t, t, shard[t].span_bytes) for t in range(len(shard))]
         return _core.TritonAutotunedKernelCall(self._function.__name__, calls, aliases)
@@ -158,15 +169,22 @@ class _Builder:
             else:
                 entry.add_scalar(p, value)
         options = tuple(item for item in known.items() if item[0] not in self._function.arg_names)
-        kernel, descriptors = _compile(
-            self._function, shard.compute_capability, tuple(entry.specialization), options
-        )
+        key = (self._function, shard.compute_capability, tuple(entry.specialization), options)
+        kernel, descriptors = (_compile if _is_hashable(key) else _compile.__wrapped__)(*key)
         grid = _evaluate(self._grid, shard, known)
         grid = tuple(map(operator.index, grid if isinstance(grid, Sequence) else [grid]))
         if not 1 <= len(grid) <= 3 or not all(0 <= extent < 2**32 for extent in grid):
             self._refuse(f"the grid is {grid}; give 1 to 3 extents of 0 or more")
         x, y, z = (*grid, 1, 1)[:3]
         return _core.TritonKernelCall(kernel, x, y, z, entry.parameters(descriptors))
+
+
+def _is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -278,6 +296,8 @@ def _compile(
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
+    from triton.compiler.errors import CompileTimeAssertionFailure
+    from triton.runtime.errors import PTXASError
 
     indexed = list(enumerate(specialization))
     source = ASTSource(
@@ -287,11 +307,12 @@ def _compile(
         attrs={(i,): [["tt.divisibility", 16]] for i, each in indexed if each.divisible},
     )
     try:
-        compiled = triton.compile(source, GPUTarget("cuda", compute_capability, 32), dict(options))
+        target = GPUTarget("cuda", compute_capability, 32)
+        compiled = triton.compile(source, target, {"debug": function.debug, **dict(options)})
     except triton.TritonError as error:
-        raise InvalidArgumentError(
-            f"from_jit: {function.__name__} does not compile:\n{error}"
-        ) from error
+        unsuitable = isinstance(error, CompileTimeAssertionFailure | PTXASError)
+        kind = _Unsuitable if unsuitable else InvalidArgumentError
+        raise kind(f"from_jit: {function.__name__} does not compile:\n{error}") from error
     facts = compiled.metadata
     if facts.launch_cooperative_grid or facts.profile_scratch_size:
         raise InvalidArgumentError(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import reference as ref
+from ranks import run_ranks
 
 import shardmesh as sm
 from shardmesh import kernels
@@ -150,3 +151,19 @@ def test_reduce_sum_leaves_a_split_row_pending(torch, mesh, dtype, shape):
     reduced = run("reduce_sum", mesh, data=(data, ["x", "y"]))
     assert reduced.layout == sm.Layout(["x"], mesh, partial={"y": "sum"})
     assert_close(torch, reduced, data.double().sum(-1).to(data.dtype), **EXACT)
+
+
+def sum_in_a_job():
+    sm.initialize(timeout=60)
+    mesh = sm.create_mesh({"x": sm.num_clients()}, "GPU")
+    a = np.arange(15, dtype=np.int32).reshape(3, 5)
+    add, reduce_sum = map(kernels.get_builtin_kernel, ["add", "reduce_sum"])
+    if sm.client_id() == 1:  # With only host arrays, a call is this process's own affair.
+        assert add({"a": a, "b": a})["c"].tolist() == (2 * a).tolist()
+    placed = {"a": sm.distribute(a, sm.Layout([None, "x"], mesh)), "b": a[0]}
+    return reduce_sum({"data": add(placed, output="gpu")["c"]})["reduced"].tolist()
+
+
+@pytest.mark.gpu
+def test_kernels_chain_and_reduce_across_processes():
+    assert run_ranks(sum_in_a_job, 2, launcher="directory", gpu=True) == [[20, 45, 70]] * 2

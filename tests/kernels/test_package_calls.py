@@ -151,6 +151,8 @@ def test_resident_results_chain_and_can_be_destroyed(affine):
     first.destroy()
     first.destroy()
     assert first.destroyed
+    assert "destroyed" in repr(first)
+    assert "float32 (5, 3)" in repr(second)
     assert sm.stats()["bytes_in_use"] < held
     np.testing.assert_array_equal(second.numpy(), 4 * X + 3)
     for use in (first.numpy, lambda: sm.unpack(first), lambda: affine({"x": first}, args=SHIFT)):

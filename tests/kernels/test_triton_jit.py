@@ -56,6 +56,28 @@ def test_heuristics_see_the_arguments():
     assert jit.for_arrays(np.zeros(100, np.int32), compute_capability=90).grid == (128, 1, 1)
 
 
+def test_a_config_that_fails_an_assertion_is_left_out():
+    x = np.zeros(64, np.int32)
+    call = st.from_jit(tk.picky, 1, LEAST=64, extern_libs={}).for_arrays(x, compute_capability=90)
+    assert re.findall(rb"BLOCK: (\d+)", call.to_proto("", b"")) == [b"64"]
+    with pytest.raises(sm.InvalidArgumentError, match="static_assert"):
+        st.from_jit(tk.picky, 1, LEAST=128).for_arrays(x, compute_capability=90)
+
+
+@pytest.mark.parametrize(
+    ("capability", "each"),
+    [(90, [8, 32, 32, 64, 64]), (80, [64, 64, 64, 64, 64, 8, 32, 32, 64, 64])],
+    ids=["tma", "no tma"],
+)
+def test_a_descriptor_becomes_the_parameters_of_the_compiled_entry(capability, each):
+    x, tile = np.zeros((33, 40), np.float32), st.Descriptor([16, 32])
+    jit = st.from_jit(tk.double_tiles, tk.tiles, source=tile, target=tile)
+    call = jit.for_arrays(x, x, compute_capability=capability)
+    assert entry_of(call) == [*each, *each, 64, 64]
+    # The extents as i32 and the strides as i64 come last.
+    assert call.to_proto("", b"").hex().endswith("2a0218212a0218282a0228282a022801")
+
+
 def test_a_compile_error_shows_the_compilers_message():
     with pytest.raises(sm.InvalidArgumentError, match=r"(?s)does not compile.*tl\.arange\(0, 3\)"):
         st.from_jit(tk.broken, 1).for_arrays(np.zeros(4, np.int32), compute_capability=90)

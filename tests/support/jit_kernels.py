@@ -80,3 +80,10 @@ def fill(out, n, BLOCK: tl.constexpr):
 @triton.jit
 def broken(out):
     tl.store(out + tl.arange(0, 3), 1)
+
+
+@triton.autotune([triton.Config({"BLOCK": size}) for size in (32, 64)], key=[])
+@triton.jit
+def picky(out, LEAST: tl.constexpr, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK >= LEAST)
+    tl.store(out + tl.arange(0, BLOCK), 1)
