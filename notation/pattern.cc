@@ -68,6 +68,14 @@ Pattern::Pattern(std::string text) : text_(std::move(text)) {
   }
 }
 
+bool Pattern::covers(const Pattern& other) const {
+  if (!other.is_literal() && text_.find('?') != kNowhere) return false;
+  // No text in a pattern has a '*', so only a wildcard of this one can match the other's.
+  std::string outline;
+  for (const Part& part : other.parts_) outline += part.choices.size() == 1 ? part.choices[0] : "*";
+  return matches(outline);
+}
+
 bool Pattern::matches(std::string_view name) const {
   // Marks the prefixes of the name, by length, that the parts so far can match.
   std::string reached(name.size() + 1, 0);

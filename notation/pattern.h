@@ -19,6 +19,8 @@ class Pattern {
   /// Whether it matches only its own text.
   bool is_literal() const { return text_.find_first_of("*?{") == std::string::npos; }
   bool matches(std::string_view name) const;
+  /// If true, it matches every name that `other` does. It may miss that it does.
+  bool covers(const Pattern& other) const;
 
  private:
   struct Part {

@@ -99,6 +99,16 @@ struct Rules::Data {
   std::unordered_map<std::string, std::size_t> literal;
   std::vector<std::size_t> others;
 
+  /// Sorting a file's keys puts "*" first, which would otherwise quietly take every tensor.
+  void check_reachable(const Pattern& pattern) const {
+    constexpr std::size_t kMostCompared = 64;  // Keeps the time linear in the rules.
+    for (std::size_t i = 0; i < std::min(others.size(), kMostCompared); ++i) {
+      if (!patterns[others[i]].covers(pattern)) continue;
+      fail("the earlier rule {} takes all its names; move that one down, and do not sort the keys",
+           quote(patterns[others[i]].text()));
+    }
+  }
+
   std::optional<std::size_t> find(const std::string& name) const {
     const auto exact = literal.find(name);
     for (const std::size_t rule : others) {
@@ -114,7 +124,7 @@ Rules::Rules(const std::vector<Rule>& rules, const std::optional<Mesh>& mesh) {
   std::unordered_set<Mesh> seen;
   for (const Rule& rule : rules) {
     try {
-      data.patterns.emplace_back(rule.pattern);
+      data.check_reachable(data.patterns.emplace_back(rule.pattern));
       data.targets.emplace_back(rule, mesh);
     } catch (const InvalidArgument& error) {
       fail("Rules: rule {}: {}", quote(rule.pattern), error.what());

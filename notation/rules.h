@@ -25,7 +25,8 @@ struct Rule {
 /// copy, and safe to share between threads.
 class Rules {
  public:
-  /// Text is read onto `mesh`, and may name no other axes. Throws InvalidArgument.
+  /// Text is read onto `mesh`, and may name no other axes. Throws InvalidArgument, also for a rule
+  /// that an earlier one plainly hides.
   explicit Rules(const std::vector<Rule>& rules, const std::optional<Mesh>& mesh = {});
   /// Reads a JSON object from patterns to layouts, as people paste it: also with comments and
   /// trailing commas, or as Python prints a dict.

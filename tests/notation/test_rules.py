@@ -31,9 +31,29 @@ def matches(pattern, name):
 
 def test_the_first_rule_that_matches_decides():
     assert sm.Rules(RULES, MESH).apply(SHAPES) == LAYOUTS
-    shadowed = sm.Rules({"*": "replicated", "conv": "[tp,...]"}, MESH)
-    assert shadowed.apply(SHAPES)["conv"].is_fully_replicated()
-    assert shadowed.unused(SHAPES) == ["conv"]
+    overlapping = sm.Rules({"conv": "skip", "h.0.*": "skip", "*0.qkv": "[tp,_]", "*": "skip"}, MESH)
+    assert list(overlapping.apply(SHAPES)) == ["h.10.qkv"]
+    assert overlapping.unused(["h.0.qkv", "conv"]) == ["*0.qkv", "*"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "hidden"),
+    [
+        ("*", "conv", True),
+        ("*.weight", "h.*.{q,k}.weight", True),
+        ("h.?", "h.0", True),
+        ("h.?", "h.*", False),
+        ("*q*", "{q,k}", False),
+        ("h.*.weight", "*.weight", False),
+    ],
+)
+def test_a_rule_that_can_never_apply_is_refused(first, second, hidden):
+    rules = {first: "skip", second: "replicated"}
+    if hidden:
+        with pytest.raises(sm.InvalidArgumentError, match=re.escape(f"earlier rule '{first}'")):
+            sm.Rules(rules, MESH)
+    else:
+        assert sm.Rules(rules, MESH).unused([]) == [first, second]
 
 
 @pytest.mark.parametrize(
@@ -139,6 +159,7 @@ def test_a_file_as_people_save_it(tmp_path, text):
     [
         (" \n", "the text is empty"),
         ('["a"]', "not an object"),
+        (json.dumps(RULES, sort_keys=True), "do not sort the keys"),
         ('\n// rules\n{"a": "[tp]"\n "b": "[_]"}', "line 4, column 4"),
         ('{"a": "[tp]",\n"a": "[_]"}', "line 2, column 1: 'a' is given twice"),
         ('{"a": null}', "rule 'a': null is not a layout"),
