@@ -21,6 +21,15 @@ using Json = nlohmann::json;
       cause, before.size());
 }
 
+void write_string(std::string& out, std::string_view text) {
+  const auto needs_escape = [](unsigned char c) { return c < ' ' || c == '"' || c == '\\'; };
+  if (std::any_of(text.begin(), text.end(), needs_escape)) {
+    out += JsonText(text).text();
+  } else {
+    out.append(1, '"').append(text) += '"';
+  }
+}
+
 }  // namespace
 
 /// Takes the events of nlohmann's parser.
@@ -184,24 +193,28 @@ void JsonValue::write(std::string& out, std::optional<std::string_view> omitted)
   if (kind() == Kind::kCount) {
     out += std::to_string(count());
   } else if (kind() == Kind::kString) {
-    out += JsonText(string()).text();
+    write_string(out, string());
   } else if (kind() == Kind::kOther) {
     out += document_->text(node_);
+  } else if (kind() == Kind::kArray) {
+    out += '[';
+    for (std::size_t n = node_ + 1; n < document_->after(node_); n = document_->after(n)) {
+      if (n > node_ + 1) out += ',';
+      JsonValue(document_, n, key_).write(out, std::nullopt);
+    }
+    out += ']';
   } else {
-    const bool object = kind() == Kind::kObject;
-    std::vector<JsonValue> contents = object ? members() : items();
-    if (object) {
-      std::erase_if(contents, [&](const JsonValue& member) { return member.key_ == omitted; });
-      std::sort(contents.begin(), contents.end(),
-                [](const JsonValue& a, const JsonValue& b) { return a.key_ < b.key_; });
+    std::vector<JsonValue> sorted = members();
+    std::erase_if(sorted, [&](const JsonValue& member) { return member.key_ == omitted; });
+    std::sort(sorted.begin(), sorted.end(),
+              [](const JsonValue& a, const JsonValue& b) { return a.key_ < b.key_; });
+    out += '{';
+    for (const JsonValue& member : sorted) {
+      if (&member != sorted.data()) out += ',';
+      write_string(out, member.key_);
+      member.write(out += ':', std::nullopt);
     }
-    out += object ? '{' : '[';
-    for (const JsonValue& value : contents) {
-      if (&value != contents.data()) out += ',';
-      if (object) out.append(JsonText(value.key_).text()) += ':';
-      value.write(out, std::nullopt);
-    }
-    out += object ? '}' : ']';
+    out += '}';
   }
 }
 
