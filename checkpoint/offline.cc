@@ -1,5 +1,7 @@
 // What is done with files alone: inspecting, verifying, resharding and exporting.
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <numeric>
 #include <unordered_map>
@@ -111,12 +113,15 @@ void write_merged(const Folder& folder, const Catalog& from, Catalog& to,
   }
 }
 
-/// "model-00001-of-00003", with anything after it.
-bool is_numbered_file(std::string name) {
-  std::replace_if(
-      name.begin(), name.end(), [](char c) { return c >= '0' && c <= '9'; }, '0');
-  return name.starts_with("model-00000-of-00000") &&
-         (name.ends_with(kSafetensorsSuffix) || generation_of(name));
+/// Whether an export to a folder could have made it. Variants such as "model.fp16..." are not.
+bool is_exported_name(const std::string& name) {
+  const std::string digits = "[0-9][0-9][0-9][0-9][0-9]";
+  const std::string numbered = fmt::format("model-{0}-of-{0}", digits);
+  const auto fits = [&](const std::string& glob) {
+    return fnmatch(glob.c_str(), name.c_str(), 0) == 0;
+  };
+  if (generation_of(name)) return name.starts_with(kLoneFileName) || fits(numbered + '*');
+  return fits(numbered + ".safetensors") || fits(numbered + "-????????????????.safetensors");
 }
 
 void export_folder(const Catalog& from, Catalog& to, const std::string& destination,
@@ -149,9 +154,7 @@ void export_folder(const Catalog& from, Catalog& to, const std::string& destinat
   folder.remove(names.size() == 1 ? kWeightMapName : kLoneFileName);
   folder.sync();
   folder.sweep([&](const std::string& name) {
-    const bool draft = name.starts_with(kLoneFileName) && generation_of(name);
-    return (draft || is_numbered_file(name)) &&
-           !std::binary_search(names.begin(), names.end(), name);
+    return is_exported_name(name) && !std::binary_search(names.begin(), names.end(), name);
   });
 }
 

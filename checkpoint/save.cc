@@ -1,11 +1,9 @@
 // save, in three steps: the leader prepares the folder, all write their files, the leader commits.
 
-#include <algorithm>
-#include <cstring>
-
 #include "shardmesh/checkpoint/checkpoint.h"
 #include "shardmesh/checkpoint/copies.h"
 #include "shardmesh/checkpoint/draft.h"
+#include "shardmesh/checkpoint/index.h"
 #include "shardmesh/checkpoint/progress.h"
 #include "shardmesh/checkpoint/replacement.h"
 #include "shardmesh/checkpoint/staging.h"
@@ -46,6 +44,23 @@ Draft draft_for(const World& world, const NamedTensors& tensors, const Checkpoin
                       tensor.layout(), world.bind(kOperation, tensor.layout().mesh())->placement});
   }
   return Draft(placed);
+}
+
+/// Stages of a pipeline that each save their own tensors to one folder would replace each other's.
+void check_nothing_is_dropped(const std::string& directory, const NamedTensors& tensors) {
+  Catalog earlier;
+  try {
+    earlier = Catalog::open(join_path(directory, kIndexName));
+  } catch (const CheckpointError&) {
+    return;  // There is nothing that could be lost.
+  }
+  for (const StoredTensor& tensor : earlier.tensors) {
+    if (tensors.contains(tensor.name)) continue;
+    fail(
+        "{}: only some of the job's ranks are saving, and would erase tensor {} from {}; give "
+        "every rank all the tensors (see empty), use another folder, or remove this one first",
+        kOperation, quote(tensor.name), quote_path(directory));
+  }
 }
 
 /// The tensors in order, with no reduction pending.
@@ -185,7 +200,12 @@ void save(const std::string& directory, const NamedTensors& tensors,
   const std::string generation = team.broadcast([&] {
     check_save_path(kOperation, directory);
     draft.emplace(draft_for(world, tensors, options));
-    return team.is_leader() ? replacement.emplace(directory).generation() : "";
+    if (!team.is_leader()) return std::string();
+    replacement.emplace(directory);
+    if (team.members().size() < world.topology(false).clients.size()) {
+      check_nothing_is_dropped(directory, tensors);
+    }
+    return replacement->generation();
   });
 
   const std::vector<std::string> records = team.gather([&] {

@@ -92,7 +92,9 @@ def test_export_to_one_file_casts_only_floats(saved, tmp_path):
 def test_export_to_a_folder_replaces_the_weights_and_keeps_the_rest(saved, tmp_path):
     hub = tmp_path / "hub"
     hub.mkdir()
-    (hub / "config.json").write_text("{}")
+    others = ["config.json", "model-00001-of-00002.fp16.safetensors", "model.fp16.safetensors"]
+    for other in others:
+        (hub / other).write_text("mine")
     sm.export_safetensors(saved, hub, max_file_bytes=96)
     files = [f"model-0000{k}-of-00002.safetensors" for k in (1, 2)]
     assert json.loads((hub / MAP).read_text()) == {
@@ -102,8 +104,8 @@ def test_export_to_a_folder_replaces_the_weights_and_keeps_the_rest(saved, tmp_p
     for limit, count in [(96, 2 + 1), (10**6, 1), (50, 3 + 1)]:
         sm.export_safetensors(hub, hub, max_file_bytes=limit)
         np.testing.assert_equal(read_hub(hub), ARRAYS)
-        assert len(os.listdir(hub)) == count + 1
-    assert (hub / "config.json").exists()
+        assert len(os.listdir(hub)) == count + len(others)
+    assert all((hub / other).read_text() == "mine" for other in others)
 
 
 def test_what_cannot_be_exported(saved, tmp_path):

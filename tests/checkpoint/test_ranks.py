@@ -28,6 +28,12 @@ def start(device_type="CPU", **options):
     return sm.Layout(["x", None], sm.create_mesh({"x": sm.num_clients()}, device_type))
 
 
+def start_impatient():
+    start()  # Every rank has arrived before the short timeout applies.
+    sm.shutdown()
+    return start(timeout=4)
+
+
 def error_of(action, *args, **options):
     try:
         action(*args, **options)
@@ -171,8 +177,28 @@ def test_one_ranks_error_reaches_all(tmp_path):
     assert_no_litter(tmp_path / "a")
 
 
+def pipeline_stages(root):
+    everyone = start().mesh
+    stages = [sm.Layout([None, None], sm.create_mesh({"x": 1}, clients=[r])) for r in range(2)]
+    tensors = {f"stage{r}": sm.distribute(WHOLE + r, stages[r]) for r in range(2)}
+    sm.save(Path(root, "together"), tensors)
+    for name, tensor in tensors.items():
+        error = error_of(sm.save, Path(root, "apart"), {name: tensor})
+        sm.barrier(everyone)
+    return error
+
+
+def test_stages_save_together_and_cannot_erase_each_other(tmp_path):
+    errors = run_ranks(pipeline_stages, 2, str(tmp_path))
+    assert_holds(tmp_path / "together", {"stage0": WHOLE, "stage1": WHOLE + 1})
+    assert errors[0] is None
+    assert "would erase tensor 'stage0'" in errors[1]
+    assert_holds(tmp_path / "apart", {"stage0": WHOLE})
+    assert_no_litter(tmp_path / "apart")
+
+
 def one_rank_dies(folder, victim):
-    rows = start(timeout=4)
+    rows = start_impatient()
     sm.save(folder, {"w": sm.distribute(WHOLE, rows)})
 
     def die(done, total):
@@ -192,11 +218,11 @@ def test_a_rank_that_dies_fails_the_save_and_leaves_the_earlier_one(tmp_path, vi
 
 
 def one_rank_is_slow(folder):
-    sm.initialize(timeout=4)
+    rows = start_impatient()
     slow = sm.create_mesh({"x": 5 * 64}, clients=[1])  # It reports after every 64 files.
     tensors = {
         "slow": sm.distribute(np.arange(5 * 64), sm.Layout(["x"], slow)),
-        "w": sm.distribute(WHOLE, sm.Layout(["x", None], sm.create_mesh({"x": 2}))),
+        "w": sm.distribute(WHOLE, rows),
     }
     began = time.monotonic()
     sm.save(folder, tensors, progress=lambda *_: time.sleep(sm.client_id()))
