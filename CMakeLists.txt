@@ -3,6 +3,7 @@ project(shardmesh VERSION 0.1.0 LANGUAGES CXX)
 
 option(SHARDMESH_PYTHON "Build the Python module" OFF)
 option(SHARDMESH_TESTS "Build the C++ tests, examples and benchmarks" OFF)
+option(SHARDMESH_FUZZ "With the tests, build the libFuzzer targets; needs Clang" OFF)
 option(SHARDMESH_WERROR "Treat warnings as errors" OFF)
 set(SHARDMESH_CUDA AUTO CACHE STRING "Build the CUDA and NCCL back ends: ON, OFF or AUTO")
 set(SHARDMESH_MPI AUTO CACHE STRING "Build the Open MPI transport: ON, OFF or AUTO")
@@ -11,6 +12,12 @@ include(GNUInstallDirs)
 include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/modules.cmake)
+
+if(SHARDMESH_FUZZ)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=fuzzer-no-link,address,undefined;-fno-sanitize-recover=all>")
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 add_library(shardmesh STATIC)
 add_library(shardmesh::shardmesh ALIAS shardmesh)

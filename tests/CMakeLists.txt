@@ -11,3 +11,4 @@ target_compile_options(shardmesh_tests PRIVATE -O0)
 target_link_libraries(shardmesh_tests PRIVATE
   shardmesh fmt::fmt GTest::gtest_main nlohmann_json::nlohmann_json)
 add_test(NAME shardmesh_tests COMMAND shardmesh_tests --gtest_brief=1)
+add_subdirectory(fuzz)
