@@ -1,0 +1,47 @@
+#include "shardmesh/checkpoint/checkpoint.h"
+
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <numeric>
+
+#include "shardmesh/checkpoint/copies.h"
+#include "shardmesh/device/shardmesh.h"
+
+namespace shardmesh {
+namespace {
+
+TEST(CheckpointTest, RowsAreSavedAndLoadedAsColumns) {
+  const std::string folder = testing::TempDir() + "checkpoint_test." + std::to_string(getpid());
+  std::vector<float> values(12);
+  std::iota(values.begin(), values.end(), 0.0F);
+  const Tensor whole(values.data(), DType::kFloat32, {.shape = {3, 4}});
+  save(folder, {{"w", distribute(whole, Layout::parse("x=2:[x,_]"))}});
+
+  const Rules rules({{"*", "[_,tp]"}}, create_mesh({{"tp", 4}}));
+  const Tensor column = load(folder, rules).at("w").component(1);
+  const auto* data = static_cast<const float*>(column.data());
+  EXPECT_EQ(std::vector(data, data + 3), std::vector({1.0F, 5.0F, 9.0F}));
+
+  std::filesystem::remove_all(folder);
+  EXPECT_THROW(load(folder, rules), CheckpointError);
+}
+
+TEST(CheckpointTest, AWindowBeyondFourGibibytesKeepsItsAddresses) {
+  using checkpoint::Region;
+  constexpr std::int64_t kRow = std::int64_t{1} << 20;
+  const Region stored = Region::dense({{{0, 8192}}, {{0, kRow}}}, DType::kUInt8);
+  const Region right_half = Region::dense({{{0, 8192}}, {{kRow / 2, kRow}}}, DType::kUInt8);
+  std::vector<BoxOp> parts;
+  checkpoint::append_window(checkpoint::copies_between(stored, right_half).at(0),
+                            checkpoint::End::kSource, {8191 * kRow, 8192 * kRow - 5}, parts);
+
+  ASSERT_EQ(parts.size(), 1U);
+  EXPECT_EQ(parts[0].extent, Dims{kRow / 2 - 5});
+  EXPECT_EQ(parts[0].sources[0].address.offset, kRow / 2);
+  EXPECT_EQ(parts[0].destinations[0].address.offset, 8191 * kRow / 2);
+}
+
+}  // namespace
+}  // namespace shardmesh
