@@ -38,10 +38,11 @@ def sparse_rate() -> Row:
 def run(with_peers: bool) -> Iterator[Row]:
     shape, numbers = (4096, 4096), np.random.default_rng(0)
     out = np.empty(shape, np.float32)
-    for create, peer, moments in [
+    cases: list[tuple[Any, ...]] = [
         (sm.random_uniform, numbers.random, (0.5, 1 / 12)),
         (sm.random_normal, numbers.standard_normal, (0, 1)),
-    ]:
+    ]
+    for create, peer, moments in cases:
         make = functools.partial(create, shape, "float32", tiles("CPU"), seed=1)
         check_moments(make().numpy(), *moments)
         ours = out.size / host_seconds(make, 1, 5) / 1e6
@@ -75,11 +76,12 @@ def on_gpus(with_peers: bool) -> Iterator[Row]:
     shape = (16384, 16384)
     for dtype in ("float32", "bfloat16"):
         out = torch.empty(shape, dtype=getattr(torch, dtype), device="cuda")
-        for name, create, peer, moments in [
+        cases: list[tuple[Any, ...]] = [
             ("ones", sm.ones, functools.partial(out.fill_, 1), (1, 0)),
             ("uniform", functools.partial(sm.random_uniform, seed=1), out.uniform_, (0.5, 1 / 12)),
             ("normal", functools.partial(sm.random_normal, seed=1), out.normal_, (0, 1)),
-        ]:
+        ]
+        for name, create, peer, moments in cases:
             make = functools.partial(create, shape, dtype, tiles("GPU"))
             for view in gpu.views(make()):
                 check_moments(view.float(), *moments)
