@@ -1,0 +1,9 @@
+// The input is a layout's text.
+
+#include "shardmesh/tests/fuzz/round_trip.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using namespace shardmesh;  // NOLINT(google-build-using-namespace)
+  fuzz::check_reader([&] { return Layout::parse(fuzz::as_text(data, size)); });
+  return 0;
+}
