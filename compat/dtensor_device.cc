@@ -84,6 +84,7 @@ void DTensorDevice::move_to_device(Tensor& tensor, const Mesh& mesh, std::size_t
 
 Resident<DTensor> DTensorDevice::pack(std::vector<Tensor> components, const Layout& layout) {
   std::vector<std::pair<Dims, DType>> kinds;
+  kinds.reserve(components.size());
   for (const Tensor& component : components)
     kinds.emplace_back(component.shape(), component.dtype());
   const Dims shape = check_pack(kinds, layout);
@@ -95,6 +96,7 @@ Resident<DTensor> DTensorDevice::pack(std::vector<Tensor> components, const Layo
 Resident<SparseDTensor> DTensorDevice::pack_sparse(std::vector<SparseTensor> components,
                                                    const Layout& layout) {
   std::vector<std::pair<Dims, DType>> kinds;
+  kinds.reserve(components.size());
   for (const SparseTensor& c : components) kinds.emplace_back(c.shape, c.values.dtype());
   const Dims shape = check_pack(kinds, layout);
   for (std::size_t c = 0; c < components.size(); ++c) {

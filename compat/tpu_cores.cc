@@ -67,8 +67,10 @@ Dims TpuCores::ids_at(const std::vector<Dims>& locations) const {
            fmt::join(torus, ", "), to_string(location));
     }
     std::int64_t& id = ids.emplace_back(0);
-    for (auto d = kMinorToMajor.rbegin(); d != kMinorToMajor.rend(); ++d) {
-      id = id * torus[*d] + location[*d];
+    std::int64_t stride = 1;
+    for (const std::size_t d : kMinorToMajor) {
+      id += stride * location[d];
+      stride *= torus[d];
     }
   }
   return ids;

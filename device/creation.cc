@@ -69,6 +69,7 @@ class Blank {
       resources_.bytes_written += component.num_bytes();
     }
     std::vector<Memory> memories;
+    memories.reserve(boxes.size());
     for (const auto& entry : boxes) memories.push_back(entry.first);
     // The buffers were allocated on these queues, so they need no ordering.
     const Queues queues(operation_, streams_, memories);

@@ -22,11 +22,11 @@ DefaultScope::DefaultScope(Whereabouts where)
 }
 
 std::optional<Whereabouts> DefaultScope::current() {
-  const auto& stack = scopes();
-  for (auto scope = stack.rbegin(); scope != stack.rend(); ++scope) {
-    if (const auto where = scope->lock()) return *where;
+  std::shared_ptr<const Whereabouts> latest;
+  for (const auto& scope : scopes()) {
+    if (auto where = scope.lock()) latest = std::move(where);
   }
-  return std::nullopt;
+  return latest ? std::optional(*latest) : std::nullopt;
 }
 
 Layout replicated_on(const Mesh& mesh, std::int64_t rank) {

@@ -71,6 +71,7 @@ struct Worker::State {
   std::int64_t finished = 0;
   std::int64_t peak = 0;
   bool stopping = false;
+  std::shared_ptr<State> forever;  // Itself, in a forked child.
 
   std::unique_lock<std::mutex> lock() {
     if (owner != getpid()) {
@@ -149,8 +150,8 @@ Worker::Worker(Order order, std::int64_t limit) : state_(new State{order, limit}
 Worker::~Worker() {
   if (state_->owner != getpid()) {
     // Destroying a condition variable would wait for a thread that the child does not have.
-    new std::shared_ptr<State>(std::move(state_));
-    return;  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks)
+    state_->forever = state_;
+    return;
   }
   const std::lock_guard lock(state_->mutex);
   state_->stopping = true;

@@ -51,7 +51,7 @@ void write_slots(const Generator& generator, const GeneratedBox& box, std::uint6
 template <class Distribution>
 void generate_on_cpu(const Generator& generator, std::span<const GeneratedBox> boxes) {
   using Slots = generation::Slots<Distribution>;
-  constexpr std::uint64_t kTaskSlots = std::uint64_t{1} << 14;
+  constexpr std::uint64_t kTaskSlots = 16384;
   struct Task {
     const GeneratedBox* box;
     std::uint64_t first;

@@ -85,7 +85,7 @@ SHARDMESH_INLINE Real logarithm(Real x) {
   // x is m * 2^exponent, with m within a factor of sqrt(2) of 1.
   const auto above =
       static_cast<std::make_signed_t<Word>>(bits_as<Word>(x) - bits_as<Word>(Real{kRootHalf}));
-  const auto exponent = above >> kFraction;
+  const auto exponent = above >> kFraction;  // NOLINT(bugprone-signed-bitwise): it floors.
   const Real m = bits_as<Real>(bits_as<Word>(x) - (static_cast<Word>(exponent) << kFraction));
   const Real s = (m - 1) / (m + 1);
   const Real series = odd_reciprocal_series < 1, sizeof(Real) == 4 ? 5 : 11 > (s * s);

@@ -130,7 +130,7 @@ class Slots {
     auto misaligned = static_cast<std::uint64_t>(box.global_start);
     for (std::int64_t d = 0; d < box.num_dims; ++d) {
       rows_ *= box.dims[d].extent;
-      misaligned |= box.dims[d].global_stride;
+      misaligned |= static_cast<std::uint64_t>(box.dims[d].global_stride);
     }
     const std::uint64_t lead = misaligned % kGroup != 0 ? kGroup - 1 : 0;
     per_row_ = (lead + box.row_length + kGroup - 1) / kGroup;

@@ -176,6 +176,7 @@ std::int64_t Mesh::checked_size(const std::vector<MeshAxis>& axes) {
 Mesh Mesh::local(std::vector<MeshAxis> axes, std::string_view device_type) {
   const std::int64_t size = checked_size(axes);
   std::vector<std::string> devices;
+  devices.reserve(size);
   for (std::int32_t i = 0; i < size; ++i) {
     devices.push_back(DeviceName{.type = device_type, .index = i}.to_string());
   }

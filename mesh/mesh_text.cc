@@ -74,6 +74,7 @@ Mesh read_tiled(Scanner& in) {
     };
     in.validate(type_offset, [&] { return DeviceName::parse(device(0)).index; });
     std::vector<std::string> devices;
+    devices.reserve(size);
     for (std::int64_t i = 0; i < size; ++i) devices.push_back(device(i));
     return in.validate(start, [&] { return Mesh::local(f.axes, devices, f.name); });
   }
@@ -112,6 +113,7 @@ Mesh read_short_devices(Scanner& in, const std::vector<MeshAxis>& axes) {
   } while (in.accept_spaced(","));
   in.expect(")");
   std::vector<std::string> devices;
+  devices.reserve(indices.size());
   for (const std::int64_t index : indices) {
     devices.push_back(fmt::format("/job:localhost/replica:0/task:0/device:{}:{}", type, index));
   }

@@ -63,7 +63,7 @@ struct Target {
 
   Device& engine() const { return engine_of(device); }
   py::object make(const std::function<DTensor()>& create) const {
-    return on(device, without_gil(create));
+    return on(device, without_gil(std::cref(create)));
   }
 
   Dims shape;
@@ -151,7 +151,7 @@ auto passing_interrupts(const Call& call) {
     return call();
   } catch (const py::error_already_set& error) {
     if (error.matches(PyExc_Exception)) throw;
-    throw Interrupt{std::current_exception()};  // NOLINT(hicpp-exception-baseclass)
+    throw Interrupt{std::current_exception()};  // NOLINT(bugprone-std-exception-baseclass)
   }
 }
 

@@ -37,6 +37,7 @@ py::object pack_flat(DTensorDevice& device, const py::list& arrays, const Layout
   }
   const std::size_t count = arrays.size() / 3;
   std::vector<SparseTensor> components;
+  components.reserve(count);
   for (std::size_t c = 0; c < count; ++c) {
     components.push_back(to_sparse(arrays[c], arrays[count + c], arrays[2 * count + c], "Pack"));
   }

@@ -83,6 +83,7 @@ Mesh mesh_from_fields(std::string name, const std::vector<std::string>& dim_name
          sizes.size());
   }
   std::vector<MeshAxis> axes;
+  axes.reserve(sizes.size());
   for (std::size_t a = 0; a < sizes.size(); ++a) axes.push_back({dim_names[a], sizes[a]});
   return Mesh({std::move(name), std::move(axes),
                to_dims(global_device_ids, "Mesh: global_device_ids"), std::move(global_devices),

@@ -56,6 +56,7 @@ class Post {
  private:
   Placement place(const std::vector<std::int32_t>& members, Memory memory) const {
     std::vector<Slot> slots;
+    slots.reserve(members.size());
     for (const std::int32_t member : members) {
       slots.push_back(world_->slot_in(operation_, memory, member));
     }
