@@ -8,6 +8,7 @@
 
 #include "shardmesh/core/wait.h"
 #include "shardmesh/device/world.h"
+#include "shardmesh/runtime/profiler.h"
 
 namespace shardmesh::checkpoint {
 
@@ -54,6 +55,7 @@ class Team {
 
   std::shared_ptr<const World> world_ = World::current();
   std::string name_;
+  ProfilerRange range_{name_};
   OperationPtr operation_;
   Clock::time_point last_round_ = Clock::now();
   bool failed_ = false;               // And all members know.

@@ -7,6 +7,7 @@
 #include "shardmesh/device/queues.h"
 #include "shardmesh/device/request.h"
 #include "shardmesh/mesh/axis_set.h"
+#include "shardmesh/runtime/profiler.h"
 
 namespace shardmesh {
 namespace {
@@ -56,6 +57,7 @@ class Blank {
   }
 
   void write(const Generator& generator, const std::vector<std::size_t>& components) const {
+    const ProfilerRange range(operation_);
     std::map<Memory, std::vector<GeneratedBox>> boxes;
     for (const std::size_t c : components) {
       const Tensor component = tensor_.component(c);

@@ -103,6 +103,7 @@ void Binding::use(const Queues& queues) const {
 Executable::Executable(std::shared_ptr<const World> world, std::string operation,
                        std::span<const Request> requests, const PlanOptions& options)
     : world_(std::move(world)), name_(std::move(operation)) {
+  const ProfilerRange range("plan", name_);
   std::vector<Move> moves;
   ComponentIndex components;
   const auto add = [&](const Request& request) {
@@ -136,6 +137,7 @@ Executable::Executable(std::shared_ptr<const World> world, std::string operation
       plan = Plan(moves, {.max_scratch = options.max_scratch, .native_collectives = false}, name_);
     }
   }
+  trace_ = Trace(*world_, name_, plan);
   or_fail_job([&] { lay_out(plan, std::cref(components)); });
 }
 
@@ -239,6 +241,7 @@ Binding Executable::bind(std::span<const Request> requests, Resources& resources
 }
 
 void Executable::compile(Binding& binding, Pointers pointers) {
+  const ProfilerRange range("compile", name_);
   for (Step& step : steps_) {
     for (Launch& launch : step.launches) {
       binding.bases[kScratchBase] = binding.scratch_bases[launch.rank];
@@ -249,6 +252,7 @@ void Executable::compile(Binding& binding, Pointers pointers) {
 }
 
 void Executable::run(Binding& binding, Resources& resources, const Queues& queues) const {
+  const ProfilerRange range = trace_.run();
   resources.bytes_written += bytes_written_;
   if (operation_) return run_in_job(binding, resources, queues);
   RunContext context{*world_, resources, binding.bases, binding.scratch_bases, nullptr, {}};

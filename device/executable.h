@@ -9,6 +9,7 @@
 #include "shardmesh/device/exchange.h"
 #include "shardmesh/device/recipe.h"
 #include "shardmesh/device/request.h"
+#include "shardmesh/device/trace.h"
 
 namespace shardmesh {
 
@@ -83,6 +84,7 @@ class Executable {
 
   std::shared_ptr<const World> world_;
   std::string name_;
+  Trace trace_;
   std::vector<std::shared_ptr<const Recipe>> recipes_;  // By tensor; null where `out` is given.
   std::vector<Memory> memories_;
   std::vector<LocalRank> ranks_;

@@ -6,6 +6,7 @@
 #include "shardmesh/device/worker.h"
 #include "shardmesh/mesh/device_name.h"
 #include "shardmesh/runtime/gpu.h"
+#include "shardmesh/runtime/profiler.h"
 
 namespace shardmesh {
 
@@ -89,6 +90,7 @@ void World::wait(Marker& marker) const {
 }
 
 void World::synchronize() const {
+  const ProfilerRange range("synchronize");
   Worker::await_turn();
   for (Backend* started : started_backends()) {
     for (const auto& marker : started->own_work()) wait(*marker);

@@ -5,6 +5,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/kernels/components.h"
 #include "shardmesh/kernels/layout_choice.h"
+#include "shardmesh/runtime/profiler.h"
 
 namespace shardmesh {
 namespace {
@@ -95,6 +96,7 @@ void probe(Caller& call, const Signature& signature, const Choice& choice,
 std::vector<DTensor> map_shards(const ShardFunction& function,
                                 std::span<const std::variant<DTensor, Tensor>> inputs,
                                 const kernels::Rule& rule, Device& device) {
+  const ProfilerRange range("map_shards");
   std::vector<Dims> shapes;
   std::vector<kernels::Given> given;
   std::vector<Mesh> meshes;

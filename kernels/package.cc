@@ -11,6 +11,7 @@
 #include "shardmesh/kernels/device_calls.h"
 #include "shardmesh/kernels/shard_work.h"
 #include "shardmesh/mesh/device_name.h"
+#include "shardmesh/runtime/profiler.h"
 
 namespace shardmesh::kernels {
 namespace {
@@ -127,6 +128,7 @@ std::vector<std::pair<std::string, DTensor>> Package::operator()(const Inputs& i
                                                                  const CallOptions& options,
                                                                  Device& device) const {
   const Manifest& manifest = content_->manifest;
+  const ProfilerRange range("kernel", manifest.op);
   const Invocation invocation(manifest, inputs, options);
   std::vector<DTensor> destinations;
   for (const std::optional<DTensor>& given : invocation.destinations) {

@@ -8,6 +8,7 @@
 #include "shardmesh/kernels/device_calls.h"
 #include "shardmesh/kernels/driver.h"
 #include "shardmesh/kernels/lru_cache.h"
+#include "shardmesh/runtime/profiler.h"
 
 namespace shardmesh::kernels {
 namespace {
@@ -137,6 +138,7 @@ ShardedCall::ShardedCall(AnyCall call)
     : state_(new State{[call = std::move(call)](const Shard&) { return call; }, false, true}) {}
 
 void ShardedCall::launch(std::span<const DTensor> tensors, const Streams& streams) const {
+  const ProfilerRange range("launch");
   Forms key;
   key.forms.reserve(tensors.size());
   for (const DTensor& tensor : tensors) key.forms.push_back(tensor.form());

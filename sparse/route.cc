@@ -7,6 +7,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
 #include "shardmesh/device/world.h"
+#include "shardmesh/runtime/profiler.h"
 #include "shardmesh/sparse/locator.h"
 #include "shardmesh/sparse/mail.h"
 
@@ -112,6 +113,7 @@ class Router {
 
 Entries fetch_entries(std::string_view operation, const SparseDTensor& tensor, const Layout& layout,
                       Device& device) {
+  const ProfilerRange range(operation, "sparse");
   const auto world = World::current();
   Router router(operation, tensor, layout);
   const std::size_t own = router.member(world->self());

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -36,3 +37,18 @@ def recorded():
         return [json.loads(line) for line in lines]
 
     return read
+
+
+@pytest.fixture(scope="session")
+def build_tree():
+    tree = Path(sm._core.__file__).parents[2]
+    if not (tree / "CMakeCache.txt").exists():
+        pytest.skip("the module is not that of a build tree")
+    return tree
+
+
+@pytest.fixture(scope="session")
+def build_settings(build_tree):
+    """CMake's cached variables."""
+    cache = (build_tree / "CMakeCache.txt").read_text()
+    return dict(re.findall(r"^(\w+):\w+=(.*)$", cache, re.MULTILINE))

@@ -1,17 +1,5 @@
-from pathlib import Path
-
 import pytest
 from programs import run
-
-from shardmesh import _core
-
-
-@pytest.fixture(scope="session")
-def build_tree():
-    tree = Path(_core.__file__).parents[2]
-    if not (tree / "CMakeCache.txt").exists():
-        pytest.skip("the module is not that of a build tree")
-    return tree
 
 
 @pytest.fixture(scope="session")
