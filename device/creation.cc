@@ -6,6 +6,7 @@
 #include "shardmesh/device/generators.h"
 #include "shardmesh/device/queues.h"
 #include "shardmesh/device/request.h"
+#include "shardmesh/device/world.h"
 #include "shardmesh/mesh/axis_set.h"
 #include "shardmesh/runtime/profiler.h"
 
@@ -53,6 +54,7 @@ class Blank {
     check_shape(operation_, shape, dtype);
     const Layout chosen = layout ? *layout : default_layout(operation_, std::ssize(shape));
     chosen.check_shape(operation_, shape);
+    World::current()->bind(operation_, chosen.mesh());  // So that its errors name the operation.
     return device.empty(shape, dtype, chosen, streams_);
   }
 

@@ -96,8 +96,8 @@ void bind_plain(py::module_& module, const char* name, Plain create, const char*
       name,
       [name, create](py::handle shape, py::handle dtype, MaybeLayout layout, py::handle stream,
                      const DevicePtr& device) {
-        const Target t = to_target(name, shape, layout, stream, device);
         const DType type = to_dtype(dtype);
+        const Target t = to_target(name, shape, layout, stream, device);
         return t.make([&] { return create(t.shape, type, t.layout, t.streams, t.engine()); });
       },
       "shape"_a, "dtype"_a = "float32", "layout"_a = py::none(), py::kw_only(),
@@ -106,17 +106,17 @@ void bind_plain(py::module_& module, const char* name, Plain create, const char*
 
 py::object make_full(py::handle shape, py::handle value, py::handle dtype, MaybeLayout layout,
                      py::handle stream, const DevicePtr& device) {
+  const DType type = to_dtype(dtype);
   const Target t = to_target("full", shape, layout, stream, device);
   const Number number = to_number(value, "full: the value");
-  const DType type = to_dtype(dtype);
   return t.make([&] { return full(t.shape, number, type, t.layout, t.streams, t.engine()); });
 }
 
 py::object make_from_callback(py::handle callback, py::handle shape, py::handle dtype,
                               MaybeLayout layout, py::handle stream, const DevicePtr& device) {
+  const DType type = to_dtype(dtype);
   const Target t = to_target("from_callback", shape, layout, stream, device);
   const ShardReader read = to_reader(callback, t.streams);
-  const DType type = to_dtype(dtype);
   return t.make(
       [&] { return from_callback(read, t.shape, type, t.layout, t.streams, t.engine()); });
 }
@@ -124,8 +124,8 @@ py::object make_from_callback(py::handle callback, py::handle shape, py::handle 
 py::object make_uniform(py::handle shape, py::handle dtype, MaybeLayout layout, py::handle seed,
                         py::handle low, py::handle high, py::handle stream,
                         const DevicePtr& device) {
-  const Target t = to_target("random_uniform", shape, layout, stream, device);
   const DType type = to_dtype(dtype);
+  const Target t = to_target("random_uniform", shape, layout, stream, device);
   if (high.is_none() && !is_float(type) && !is_complex(type)) {
     fail("random_uniform: {} has no natural range; give high", name(type));
   }
@@ -137,8 +137,8 @@ py::object make_uniform(py::handle shape, py::handle dtype, MaybeLayout layout, 
 
 py::object make_normal(py::handle shape, py::handle dtype, MaybeLayout layout, py::handle seed,
                        double mean, double stddev, py::handle stream, const DevicePtr& device) {
-  const Target t = to_target("random_normal", shape, layout, stream, device);
   const DType type = to_dtype(dtype);
+  const Target t = to_target("random_normal", shape, layout, stream, device);
   const Normal normal{to_seed(seed), mean, stddev};
   return t.make(
       [&] { return random_normal(t.shape, type, normal, t.layout, t.streams, t.engine()); });

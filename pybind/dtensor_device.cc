@@ -85,7 +85,15 @@ void bind_residents(py::module_& module) {
       .def("result", &result_of, "Waits for the DTensor, and raises the errors up to here.")
       .def(
           "numpy", [](const PendingDTensor& t) { return py::cast(result_of(t)).attr("numpy")(); },
-          "result().numpy()");
+          "result().numpy()")
+      .def("__array__",
+           [](const PendingDTensor& t, const py::args& args, const py::kwargs& options) {
+             return py::cast(result_of(t)).attr("__array__")(*args, **options);
+           })
+      .def("__repr__", [](const PendingDTensor& t) {
+        return fmt::format("<PendingDTensor {} {} as {}>", name(t.dtype), to_string(t.shape),
+                           t.layout.summary());
+      });
   module.def(
       "unpack", [](const PendingDTensor& t) { return Device::unpack(result_of(t)); }, "tensor"_a,
       "Waits, and returns views of the local components.");

@@ -26,6 +26,28 @@ void check_arrays(std::string_view what, const SparseTensor& tensor) {
   }
 }
 
+const Layout& on_host() {
+  static const Layout layout = Layout::on_single_device(Mesh::on_single_device("CPU:0"));
+  return layout;
+}
+
+// The sizes change with the data, so these make no plan where a plain copy will do.
+
+void download(const Tensor& from, void* to, Device& device) {
+  if (from.num_bytes() == 0) return;
+  if (from.memory().is_gpu() || from.strides() != dense_strides(from.shape())) {
+    return device.copy_into(from, host_view(to, from.dtype(), from.shape()));
+  }
+  std::memcpy(to, from.data(), from.num_bytes());
+}
+
+Tensor upload(const Tensor& from, Memory memory, Device& device) {
+  if (memory.is_gpu()) return device.copy(from, memory);
+  Tensor copy = device.empty(from.shape(), from.dtype(), on_host()).component(0);
+  download(from, copy.data(), device);
+  return copy;
+}
+
 template <class Element>
 Wide<Element> load(const std::byte* from) {
   Element element;
@@ -51,11 +73,8 @@ Entries Entries::read(std::string_view what, const SparseTensor& tensor, Device&
   Entries entries(tensor.shape.size(), tensor.values.dtype());
   entries.indices_.resize(num_elements(tensor.indices.shape()));
   entries.values_.resize(tensor.values.num_bytes());
-  const auto download = [&](const Tensor& from, void* to) {
-    if (from.num_bytes() > 0) device.copy_into(from, host_view(to, from.dtype(), from.shape()));
-  };
-  download(tensor.indices, entries.indices_.data());
-  download(tensor.values, entries.values_.data());
+  download(tensor.indices, entries.indices_.data(), device);
+  download(tensor.values, entries.values_.data(), device);
   for (std::size_t e = 0; e < entries.size(); ++e) {
     const Index index = entries.index(e);
     for (std::size_t d = 0; d < index.size(); ++d) {
@@ -69,15 +88,14 @@ Entries Entries::read(std::string_view what, const SparseTensor& tensor, Device&
 
 SparseTensor Entries::write(const Dims& shape, Memory memory, Device& device) const {
   const auto count = static_cast<std::int64_t>(size());
-  return {
-      device.copy(host_view(indices_.data(), DType::kInt64, {count, std::ssize(shape)}), memory),
-      device.copy(host_view(values_.data(), dtype_, {count}), memory), shape};
+  const Tensor indices = host_view(indices_.data(), DType::kInt64, {count, std::ssize(shape)});
+  const Tensor values = host_view(values_.data(), dtype_, {count});
+  return {upload(indices, memory, device), upload(values, memory, device), shape};
 }
 
 Tensor Entries::to_dense(std::string_view operation, const Dims& shape, Device& device) const {
   check_shape(operation, shape, dtype_);
-  static const Layout host = Layout::on_single_device(Mesh::on_single_device("CPU:0"));
-  Tensor dense = zeros(shape, dtype_, host, {}, device).component(0);
+  Tensor dense = zeros(shape, dtype_, on_host(), {}, device).component(0);
   visit_dtype(dtype_, [&](auto element) {
     using Element = decltype(element);
     for (std::size_t first = 0, next = 0; first < size(); first = next) {

@@ -37,6 +37,11 @@ def as_plain_numpy(value: Any, operation: str) -> NDArray[Any]:
 
     Where that takes a copy, the copy is read-only: a write to it would not reach `value`.
     """
+    if type(value).__module__ == "shardmesh._core" and hasattr(value, "layout"):
+        raise InvalidArgumentError(
+            f"{operation}: a {type(value).__name__} is already distributed; use relayout, or "
+            "unpack it"
+        )
     if isinstance(value, np.ma.MaskedArray):
         raise InvalidArgumentError(f"{operation}: a mask would be lost; pass array.filled(...)")
     try:
@@ -59,6 +64,8 @@ def as_number(value: Any, what: str) -> int | float | complex:
     number = value.item() if getattr(value, "shape", None) == () else value
     if not isinstance(number, int | float | complex):
         raise ArgumentTypeError(f"{what} must be a number, not {type(value).__name__}")
+    if isinstance(number, int) and abs(number) > sys.float_info.max:
+        raise InvalidArgumentError(f"{what} overflows every dtype; check it")
     return number
 
 
@@ -76,8 +83,10 @@ def as_seed(seed: Any) -> int:
 
 def as_indices(indices: Any, rank: int) -> Any:
     """An empty list has no dtype or rank of its own."""
-    if isinstance(indices, list | tuple) and np.size(indices) == 0:
-        return np.zeros((len(indices), rank), np.int64)
+    if isinstance(indices, list | tuple) and all(
+        isinstance(i, list | tuple) and not i for i in indices
+    ):
+        return np.zeros((len(indices), 0 if indices else rank), np.int64)
     return indices
 
 

@@ -60,11 +60,13 @@ class _Reader:
             )
 
     def __call__(self) -> list[Any] | None:
-        for batch in self._batches:
-            leaves, structure = _flatten(batch)
-            self.expect(structure, "a batch has")
-            return [_as_element(leaf) for leaf in leaves]
-        return None
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            return None
+        leaves, structure = _flatten(batch)
+        self.expect(structure, "a batch has")
+        return [_as_element(leaf) for leaf in leaves]
 
 
 class DistributedIterator(Iterator[Any]):

@@ -152,7 +152,7 @@ def test_an_asynchronous_error_surfaces_once_at_the_next_wait(wait):
     with pytest.raises(sm.InvalidArgumentError, match="has rank 1"):
         waits[wait]()
     device.synchronize()
-    np.testing.assert_array_equal(good.numpy(), WHOLE)
+    np.testing.assert_array_equal(np.asarray(good), WHOLE)
     with pytest.raises(sm.InvalidArgumentError, match="has rank 1"):
         dependent.result()
 

@@ -184,6 +184,8 @@ def test_full_keeps_the_value_exactly(value, dtype):
         (lambda to: sm.full([3], math.inf, "float8_e4m3fn", to), "cannot hold"),
         (lambda to: sm.full([3], 1j, "float32", to), "not real"),
         (lambda to: sm.full([3], 2**70, "uint64", to), "no 64-bit integer"),
+        (lambda to: sm.full([3], 10**400, "float64", to), "overflows every dtype"),
+        (lambda to: sm.zeros([3], to), "not a dtype"),
         (lambda to: sm.full([3], [1, 2, 3], "int32", to), "must be a number"),
         (lambda to: sm.zeros([3, 3], "int32", to), "zeros: shape .* has rank 2"),
         (lambda to: sm.ones([-1], "int32", to), "ones: .*negative"),

@@ -77,6 +77,22 @@ def test_an_error_comes_in_its_turn_and_loses_no_batch(rows):
     assert list(iterator) == []
 
 
+def test_the_source_is_started_once():
+    class Rewinding:
+        def __iter__(self):
+            self.left = 3
+            return self
+
+        def __next__(self):
+            self.left -= 1
+            if self.left < 0:
+                raise StopIteration
+            return np.array(self.left)
+
+    iterator = sm.DistributedIterator(Rewinding(), sm.Layout("x=1:[]"))
+    assert [int(next(iterator).numpy()) for _ in range(3)] == [2, 1, 0]
+
+
 def test_ctrl_c_is_not_put_off():
     def source():
         yield np.arange(4)

@@ -116,6 +116,14 @@ def test_only_the_missing_entries_travel_and_ranks_must_agree():
     assert results == [[sizes + 2 * entry, sizes], [sizes, sizes]]
 
 
+def test_changing_sizes_do_not_fill_the_plan_cache():
+    mesh = sm.create_mesh({"x": 2})
+    before = sm.stats()["plan_misses"]
+    tensor = sm.distribute_sparse([[0], [3]], [1, 2], [4], sm.Layout(["x"], mesh))
+    assert sm.relayout(tensor, sm.Layout([None], mesh)).numpy().tolist() == [1, 0, 0, 2]
+    assert sm.stats()["plan_misses"] == before
+
+
 def test_a_shape_too_large_to_be_dense_relayouts():
     mesh, far = sm.create_mesh({"x": 2}), 2**49
     shape = [2 * far] * 3
@@ -160,6 +168,8 @@ def test_pack_aliases_strided_arrays_and_infers_an_uneven_shape():
         (([[2]], [1.0], [2]), r"component 1 has entry 0 at \(2,\), outside"),
         (([[-1]], [1.0], [2]), "outside its shape"),
         (([[0], [1]], [1.0], [2]), r"indices of shape \(2, 1\) and values of shape \(1,\)"),
+        (([[]], [1.0], [2]), r"indices of shape \(1, 0\)"),
+        (([[0], [0, 1]], [1.0, 2.0], [2]), "not an array"),
         (([0], [1.0], [2]), r"give \(n, 1\)"),
         ((np.zeros((1, 1), np.int32), [1.0], [2]), "convert them to int64"),
         (([[0]], [1], [2]), "one dtype"),
@@ -182,5 +192,7 @@ def test_bad_relayouts_are_refused():
         sm.relayout(tensor, sm.Layout([None], mesh, partial={"x": "max"}))
     with pytest.raises(sm.InvalidArgumentError, match="has rank 2"):
         sm.relayout(tensor, sm.Layout([None, None], mesh))
+    with pytest.raises(sm.InvalidArgumentError, match="already distributed"):
+        sm.distribute(tensor, tensor.layout)
     with pytest.raises(sm.InvalidArgumentError, match="takes no options"):
         sm.relayout(tensor, tensor.layout, dtype="float16")
