@@ -175,8 +175,7 @@ def test_prefetching_does_not_wait_for_the_default_stream():
     torch = pytest.importorskip("torch")
     rows = sm.Layout(["x"], sm.create_mesh({"x": 4}, "GPU"))
     iterator = sm.DistributedIterator((np.full(4096, n) for n in range(20)), rows)
-    for _ in range(8):  # Until the allocator has blocks to reuse.
-        next(iterator)
+    assert len([next(iterator) for _ in range(8)]) == 8  # Leaves the allocator blocks to reuse.
     torch.cuda._sleep(2_000_000_000)
     step = torch.cuda.Event()
     step.record()
