@@ -131,8 +131,8 @@ void check_signature(const KernelCall& call, const std::vector<std::size_t>& dec
     same = declared[i] == (i < given ? size_in_entry(call.parameters[i]) : sizeof(void*));
   }
   if (same) return;
-  std::vector<std::size_t> sizes;
-  for (const Parameter& parameter : call.parameters) sizes.push_back(size_in_entry(parameter));
+  std::vector<std::size_t> sizes(given);
+  std::transform(call.parameters.begin(), call.parameters.end(), sizes.begin(), size_in_entry);
   refuse(call,
          "the entry takes parameters of ({}) bytes, but the call gives ({}){}; make them match",
          fmt::join(declared, ", "), fmt::join(sizes, ", "),

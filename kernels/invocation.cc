@@ -68,6 +68,7 @@ class Binder {
     const Manifest::Type& type = manifest_.types[spec.type];
     if (!allows(tensor, dtype)) {
       std::vector<std::string_view> names;
+      names.reserve(type.choices.size());
       for (const DType choice : type.choices) names.push_back(name(choice));
       fail("{}: {} is {}, and nothing is converted; give it as {}", op_, quote(spec.name),
            name(dtype), fmt::join(names, ", "));

@@ -84,6 +84,7 @@ void probe(Caller& call, const Signature& signature, const Choice& choice,
     extents.push_back(split.axes.empty() ? extent : std::min(extent, split.block));
   }
   std::vector<Tensor> zeros;
+  zeros.reserve(given.size());
   for (std::size_t i = 0; i < given.size(); ++i) {
     zeros.push_back(kernels::identity_tensor(device, select(extents, signature.inputs[i]),
                                              given[i].dtype, memory, Reduction::kSum));
@@ -122,6 +123,7 @@ std::vector<DTensor> map_shards(const ShardFunction& function,
     const Dims extents = choice.local_extents(signature, places[c].position);
     if (is_skipped(signature, extents)) continue;
     std::vector<Tensor> shards;
+    shards.reserve(placed.size());
     for (const DTensor& tensor : placed) shards.push_back(tensor.component(c));
     results[c] = call(shards, extents);
   }

@@ -29,7 +29,8 @@ Files read_listed(const JsonNode& digest, const Package::Reader& read, bool veri
   for (const auto& [path, hash] : listed) {
     std::optional<std::string> bytes = read(path);
     if (!bytes) fail("the digest lists {}, which is missing; get the package again", quote(path));
-    if ((total += std::ssize(*bytes)) > kMostPackageBytes) {
+    total += std::ssize(*bytes);
+    if (total > kMostPackageBytes) {
       fail("the files pass the limit of {}", format_bytes(kMostPackageBytes));
     }
     if (verify && hash_in_base64(algorithm, *bytes) != hash.text()) {

@@ -117,10 +117,12 @@ class CallBuilder {
 
 [[noreturn]] void refuse_shard(const Manifest& manifest, const Scope& scope) {
   std::vector<std::string> shapes;
+  shapes.reserve(manifest.tensors.size());
   for (std::size_t t = 0; t < manifest.tensors.size(); ++t) {
     shapes.push_back(manifest.tensors[t].name + ' ' + to_string(scope.shapes[t]));
   }
   std::vector<std::string_view> conditions;
+  conditions.reserve(manifest.variants.size());
   for (const Manifest::Variant& variant : manifest.variants)
     conditions.push_back(variant.when.text());
   fail("{}: no variant takes a shard of {}; one of these must hold: {}", manifest.op,

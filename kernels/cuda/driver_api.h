@@ -49,6 +49,7 @@ struct DriverApi {
   void check(CUresult status, const char* call) const;
   const char* describe(CUresult status) const;
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the name.
 #define SHARDMESH_DECLARE(name) decltype(&::name) name = nullptr;
   SHARDMESH_DRIVER_FUNCTIONS(SHARDMESH_DECLARE)
 #undef SHARDMESH_DECLARE

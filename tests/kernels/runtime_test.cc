@@ -15,7 +15,7 @@ namespace {
 template <class T>
 T argument(void** arguments, int index) {
   T value;
-  std::memcpy(&value, arguments[index], sizeof(value));
+  std::memcpy(static_cast<void*>(&value), arguments[index], sizeof(value));
   return value;
 }
 
