@@ -12,8 +12,11 @@ set(entry_headers
   device/dlpack.h
   device/shardmesh.h
   kernels/call_proto.h
+  kernels/launch.h
   kernels/map_shards.h
   kernels/package.h
+  kernels/sharded_call.h
+  kernels/xla.h
   notation/notation.h
   picture/picture.h
   proto/convert.h
