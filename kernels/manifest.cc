@@ -232,6 +232,30 @@ class Reader {
         quote(text)));
   }
 
+  /// Each comes after those that it uses, since tools that rewrite JSON may sort its keys.
+  std::vector<Manifest::Constant> read_constants(const JsonNode& node) {
+    constexpr std::size_t kMost = 64;
+    const auto members = node.members();
+    if (members.size() > kMost) node.refuse(fmt::format("there may be {} at most", kMost));
+    std::vector<Manifest::Constant> constants(members.size());
+    for (std::size_t c = 0; c < members.size(); ++c) {
+      const auto& [name, value] = members[c];
+      constants[c] = {name, {}, declare(value, name, {Symbol::kInteger}, 1)};
+    }
+    for (std::size_t c = 0; c < members.size(); ++c)
+      constants[c].value = expression(members[c].second);
+    for (auto next = constants.begin(); next != constants.end(); ++next) {
+      const auto ready = std::find_if(next, constants.end(), [&](const auto& constant) {
+        return std::none_of(next, constants.end(), [&](const auto& later) {
+          return constant.value.reads_slot(later.slot);
+        });
+      });
+      if (ready == constants.end()) node.refuse("some of them depend on each other in a circle");
+      std::iter_swap(next, ready);
+    }
+    return constants;
+  }
+
   Manifest::Variant read_variant(const JsonNode& node) {
     node.allow({"when", "kind", "file", "entry", "constants", "grid", "num_warps", "num_ctas",
                 "shared_bytes", "workspace_bytes", "global_scratch_size", "global_scratch_align",
@@ -248,10 +272,8 @@ class Reader {
       if (const auto found = node.find(key)) out = expression(*found);
     };
     read_if("when", variant.when);
-    for (const auto& [name, value] : node.members_of("constants")) {
-      variant.constants.push_back(
-          {name, expression(value), declare(value, name, {Symbol::kInteger}, 1)});
-    }
+    if (const auto constants = node.find("constants"))
+      variant.constants = read_constants(*constants);
     for (const JsonNode& item : node["grid"].items()) variant.grid.push_back(expression(item));
     if (variant.grid.empty() || variant.grid.size() > 3) node["grid"].refuse("give 1 to 3 extents");
     read_if("num_warps", variant.num_warps);

@@ -105,6 +105,13 @@ def test_an_extent_may_be_an_expression(fill):
         fill.compile({}, args={"count": -1, "amount": 1})
 
 
+def test_constants_may_use_each_other_in_any_order(make_package):
+    manifest, files = copy.deepcopy(FILL)
+    manifest["variants"][0] |= {"constants": {"A": "B + C", "B": "C * 10", "C": "n"}, "grid": ["A"]}
+    kernel = kernels.get_kernel(make_package(manifest, files))
+    assert kernel.compile({}, args={"count": 3, "amount": 1})[0].grid == (66, 1, 1)
+
+
 def test_a_compile_error_shows_the_log(make_package, nvrtc):
     manifest, files = copy.deepcopy(AFFINE)
     files["affine.cu"] = files["affine.cu"].replace("threadIdx.x >=", "threadidx.x >=")

@@ -143,6 +143,7 @@ def test_a_webgpu_package_says_why_it_cannot_run(tmp_path):
         ("variants.0.when", "__import__('os')", r"variants\[0\]\.when: unknown function"),
         ("variants.0.when", "mode == 'fancy'", "mode is one of plain, index, size"),
         ("variants.0.when", "factor > 1", "'factor' is not a signed 64-bit integer"),
+        ("variants.0.constants", {"A": "B", "B": "A + 1"}, "depend on each other in a circle"),
         ("variants.0.grid", [], "give 1 to 3 extents"),
         ("variants.0.grid", [-1], "must be a whole number"),
         ("variants.0.params", ["x", "rows"], "'rows' must be a tensor, a scalar"),
