@@ -54,8 +54,9 @@ std::vector<std::uint32_t> read_checksums(const JsonValue& value, std::size_t co
   std::vector<std::uint32_t> checksums(count);
   for (std::size_t i = 0; i < count; ++i) {
     const std::string_view digits = hex.substr(i * kDigits, kDigits);
-    const char* end = digits.data() + kDigits;
-    if (std::from_chars(digits.data(), end, checksums[i], 16).ptr != end) {
+    const char* end = digits.data() + digits.size();
+    if (std::from_chars(digits.data(), digits.data() + digits.size(), checksums[i], 16).ptr !=
+        end) {
       fail("the checksum {} is not hexadecimal", quote(digits));
     }
   }

@@ -22,6 +22,7 @@ const StoredTensor& find_tensor(const Catalog& catalog, const std::string& path,
                                 const std::string& name) {
   if (const StoredTensor* found = catalog.find(name)) return *found;
   std::vector<std::string> names;
+  names.reserve(catalog.tensors.size());
   for (const StoredTensor& tensor : catalog.tensors) names.push_back(tensor.name);
   // The same model is often saved with and without a prefix such as "model.".
   const auto prefixed = std::find_if(names.begin(), names.end(), [&](const std::string& other) {
@@ -106,6 +107,7 @@ class Loader {
   void add_uploads(std::vector<Upload> uploads) {
     if (uploads.empty()) return;
     std::vector<std::shared_ptr<const Upload>> left;
+    left.reserve(uploads.size());
     for (Upload& upload : uploads)
       left.push_back(std::make_shared<const Upload>(std::move(upload)));
     const std::int64_t step =

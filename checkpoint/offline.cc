@@ -44,7 +44,7 @@ void transcribe(std::string_view label, const Catalog& from, Catalog& to,
   const std::vector<std::size_t> files = all_files(to);
   Progress progress(label, bytes_in_files(to, files), options);
   Reader reader(from, [&](std::int64_t /*bytes*/) { progress.advance(0); });
-  const auto buffer = std::make_unique_for_overwrite<char[]>(kBatchBytes);
+  const auto buffer = allocate_pageable(kBatchBytes);
   const auto fetch = [&](std::span<Window> batch, std::int64_t /*buffer_bytes*/) {
     std::optional<ShardFinder> finder;
     const StoredTensor* source = nullptr;
@@ -55,8 +55,9 @@ void transcribe(std::string_view label, const Catalog& from, Catalog& to,
         finder.emplace(*source);
       }
       const Region shard = Region::dense(tensor.ranges(window.shard), tensor.dtype);
-      reader.add_window(plan_reads(*source, *finder, shard), window.bytes, &buffer[window.place]);
-      window.data = &buffer[window.place];
+      char* const place = buffer.get() + window.place;
+      reader.add_window(plan_reads(*source, *finder, shard), window.bytes, place);
+      window.data = place;
     }
     reader.flush();
   };

@@ -51,6 +51,7 @@ std::vector<StoredTensor> add_file(Catalog& catalog, const std::string& name) {
       fail("it has only one device's shards; give the folder that holds it and {}", kIndexName);
     }
     std::vector<StoredTensor> tensors;
+    tensors.reserve(header.entries.size());
     for (Header::Entry& entry : header.entries) {
       tensors.push_back(StoredTensor::whole(std::move(entry.name), entry.dtype,
                                             std::move(entry.shape),

@@ -132,8 +132,9 @@ std::vector<std::string> Reader::verify() {
   }
   std::vector<std::string> faults;
   for (std::vector<Task>& tasks : by_file) {
-    std::stable_sort(tasks.begin(), tasks.end(), [](const Task& a, const Task& b) {
-      return a.tensor->shards[a.shard].offset < b.tensor->shards[b.shard].offset;
+    std::sort(tasks.begin(), tasks.end(), [](const Task& a, const Task& b) {
+      return a.tensor->shards[a.shard].offset + a.bytes.start <
+             b.tensor->shards[b.shard].offset + b.bytes.start;
     });
     try {
       run(tasks);
@@ -170,7 +171,7 @@ void Reader::run(std::span<const Task> tasks) {
 }
 
 std::int64_t Reader::run(const Task& task) const {
-  thread_local const auto storage = std::make_unique_for_overwrite<char[]>(kChunkBytes);
+  thread_local const auto storage = allocate_pageable(kChunkBytes);
   char* const buffer = storage.get();
   const StoredShard& shard = task.tensor->shards[task.shard];
   const std::int64_t shard_bytes = task.tensor->shard_bytes(task.shard);

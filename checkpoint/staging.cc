@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "shardmesh/checkpoint/copies.h"
+#include "shardmesh/checkpoint/work.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/runtime/pinned.h"
 
@@ -59,7 +60,7 @@ char* Staging::reserve(std::int64_t bytes) {
   capacity_ = 0;
   const auto size = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(bytes)));
   if (queues_.gpus().empty()) {
-    buffer_.reset(new char[size], std::default_delete<char[]>());
+    buffer_ = allocate_pageable(size);
   } else {
     buffer_ = allocate_pinned(queues_.gpus()[0].first.ordinal, size);
   }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "shardmesh/runtime/cpu/thread_pool.h"
@@ -16,6 +17,11 @@ inline constexpr std::int64_t kTaskBytes = std::int64_t{4} << 20;
 inline constexpr std::int64_t kBatchBytes = std::int64_t{64} << 20;
 /// The most files that a reader or a writer has open.
 inline constexpr std::size_t kOpenFiles = 64;
+
+/// Not initialised, so the system gives it only the pages that get used.
+inline std::shared_ptr<char> allocate_pageable(std::int64_t bytes) {
+  return {static_cast<char*>(::operator new(bytes)), [](char* block) { ::operator delete(block); }};
+}
 
 /// Told, on the caller's thread, of the bytes done since it was last called. It may throw.
 using Advance = std::function<void(std::int64_t)>;

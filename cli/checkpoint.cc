@@ -77,6 +77,7 @@ std::vector<Row> tensor_rows(const CheckpointInfo& info, bool all) {
 
 JsonText::Members to_json(const CheckpointInfo& info) {
   std::vector<JsonText> tensors;
+  tensors.reserve(info.tensors.size());
   for (const auto& [key, tensor] : info.tensors) {
     tensors.push_back(
         JsonText::object({{"name", key},
@@ -87,6 +88,7 @@ JsonText::Members to_json(const CheckpointInfo& info) {
                           {"layout", tensor.layout.empty() ? JsonText() : tensor.layout}}));
   }
   std::vector<JsonText> files;
+  files.reserve(info.files.size());
   for (const CheckpointInfo::File& file : info.files) {
     files.push_back(JsonText::object({{"name", file.name}, {"bytes", file.bytes}}));
   }

@@ -115,8 +115,9 @@ JsonDocument::JsonDocument(std::string_view text) {
   }
   Builder builder(*this, text);
   // Unlike Json::sax_parse, this does not instantiate the readers of the binary formats.
-  auto input = nlohmann::detail::input_adapter(text.begin(), text.end());
-  nlohmann::detail::parser<Json, decltype(input)>(std::move(input)).sax_parse(&builder);
+  using Input = nlohmann::detail::iterator_input_adapter<const char*>;
+  nlohmann::detail::parser<Json, Input>(Input(text.data(), text.data() + text.size()))
+      .sax_parse(&builder);
 }
 
 JsonValue JsonDocument::root() const { return {this, 0, ""}; }

@@ -77,10 +77,9 @@ py::dict inspect(py::handle source) {
   return result;
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
 void translate(std::exception_ptr thrown) {
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const CheckpointError& error) {
     py::set_error(py::module_::import("shardmesh._errors").attr("CheckpointError"), error.what());
   }

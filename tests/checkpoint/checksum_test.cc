@@ -2,8 +2,9 @@
 
 #include <gtest/gtest.h>
 
-#include <random>
 #include <string>
+
+#include "shardmesh/core/hash.h"
 
 namespace shardmesh::checkpoint {
 namespace {
@@ -18,9 +19,9 @@ TEST(ChecksumTest, GivesThePublishedValues) {
 }
 
 TEST(ChecksumTest, TheInstructionAgreesWithTheTableAtAnyLengthAndAlignment) {
-  std::mt19937 random(1);
+  Hasher random;
   std::string bytes(300'000, '\0');
-  for (char& byte : bytes) byte = static_cast<char>(random());
+  for (char& byte : bytes) byte = static_cast<char>(random.add(0).value());
   for (const std::size_t length : {1, 7, 8, 9, 49'151, 49'152, 49'153, 98'304, 262'144}) {
     for (const std::size_t start : {0, 1, 5}) {
       const std::string_view part = std::string_view(bytes).substr(start, length);

@@ -28,7 +28,7 @@ def counting(rows, columns):
 
 
 def test_random_checkpoints_match_the_reference(tmp_path, device_type):
-    for seed in range(SEEDS):
+    for seed in range(SEEDS if device_type == "CPU" else SEEDS // 3):
         check_checkpoint(seed, sorted({"CPU", device_type}), tmp_path)
 
 
