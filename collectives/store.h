@@ -8,7 +8,7 @@ namespace shardmesh {
 
 /// Keys and values that all of a job's processes share. Each key has one writer. Keys are made of
 /// letters, digits and dots. Calls come from several threads, should not wait for other processes,
-/// and may throw.
+/// and may throw. A job keeps its store alive until it shuts down.
 class Store {
  public:
   virtual ~Store() = default;

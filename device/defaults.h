@@ -14,7 +14,7 @@ namespace shardmesh {
 /// A layout, or a mesh to replicate on.
 using Whereabouts = std::variant<Mesh, Layout>;
 
-/// Sets the default of the thread that makes it, until it is destroyed. The latest scope wins.
+/// Owns the default of the thread that makes it, until it is destroyed. The latest scope wins.
 class DefaultScope {
  public:
   [[nodiscard]] explicit DefaultScope(Whereabouts where);

@@ -12,7 +12,7 @@
 
 namespace shardmesh {
 
-/// One number of any kind, kept exactly.
+/// One number of any kind, kept exactly. An immutable value, safe to share between threads.
 class Number {
  public:
   /// Sixteen bytes of equal elements.

@@ -50,6 +50,7 @@ struct Signature {
 
 /// Names the dimensions of a function's inputs and outputs, which gives their shapes and layouts.
 /// A number is a dimension of that extent. "..." stands for any more, which broadcast as in NumPy.
+/// An immutable value, safe to share between threads.
 class Rule {
  public:
   struct Operand {

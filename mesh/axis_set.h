@@ -7,7 +7,7 @@
 
 namespace shardmesh {
 
-/// Some of a mesh's axes, numbered together in row-major order.
+/// Some of a mesh's axes, numbered together in row-major order. A value; threads may read one.
 class AxisSet {
  public:
   struct Axis {

@@ -31,7 +31,7 @@ struct PlanOptions {
 };
 
 /// How a batch of tensors moves: the part that all ranks share. A rank's own part is a Schedule.
-/// Needs no device. Immutable, and safe to share between threads.
+/// Needs no device, and owns only its description. Immutable, and safe to share between threads.
 class Plan {
  public:
   /// Throws InvalidArgument, naming `operation`, for a Move that cannot be made.

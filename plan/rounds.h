@@ -32,7 +32,7 @@ struct Share {
   bool roomy = true;
 };
 
-/// How a batch is divided so that staging stays under a cap. Every rank derives the same.
+/// How a batch is divided to keep staging under a cap, alike on every rank. An immutable value.
 class Rounds {
  public:
   Rounds() = default;

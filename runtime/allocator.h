@@ -13,7 +13,7 @@ struct AllocationStream {
 };
 
 /// Where results and staging memory come from. A framework derives from it to share its own pool.
-/// It is called from any thread.
+/// It owns its blocks, each of which keeps it alive while lent. It is called from any thread.
 class Allocator {
  public:
   virtual ~Allocator() = default;

@@ -18,7 +18,7 @@ struct AllocatorStats {
   std::int64_t bytes_cached = 0;
 };
 
-/// Keeps freed blocks for the stream that they were allocated on, in size classes an eighth of a
+/// Owns freed blocks, for the stream that they were allocated on, in size classes an eighth of a
 /// power of two apart. Before it asks the system for more, it gives back the blocks unused for
 /// longest, down to the most that was ever in use at once (or 64 MiB). Threads may share it.
 class CachingAllocator final : public Allocator {
