@@ -126,10 +126,11 @@ void bind_cluster(py::module_& module) {
              "arguments. timeout is the seconds that any one wait may take.");
   module.def("shutdown", &stop,
              "Leaves the job, so that initialize can start afresh. Also runs at exit.");
-  module.def("is_initialized", &is_initialized);
+  module.def("is_initialized", &is_initialized,
+             "Whether initialize has been called, and shutdown not since.");
   module.def("client_id", &client_id, "This process's rank in its job.");
   module.def("num_clients", &num_clients, "The number of processes in this job.");
-  module.def("job_name", &job_name);
+  module.def("job_name", &job_name, "The name of this process's job.");
   module.def(
       "unique_id", [] { return py::bytes(without_gil(unique_id)); },
       "Bytes through which GPU jobs can join; pass them to initialize in every process.");

@@ -56,16 +56,22 @@ Resident<DTensor> result_of(const PendingDTensor& pending) {
 
 void bind_device(py::class_<DTensorDevice, DevicePtr>& type) {
   type.def(py::init(&DTensorDevice::allocate), "name"_a, "is_async"_a, "in_flight_limit"_a)
-      .def_property_readonly("name", &DTensorDevice::name)
-      .def_property_readonly("is_async", &DTensorDevice::is_async)
-      .def("add_mesh", &DTensorDevice::add_mesh, "mesh"_a, "is_host_mesh"_a)
-      .def("set_default_mesh", &DTensorDevice::set_default_mesh, "mesh"_a)
-      .def("set_default_layout", &DTensorDevice::set_default_layout, "layout"_a)
-      .def("pack", &pack_flat, "components"_a, "layout"_a, "is_sparse"_a)
+      .def_property_readonly("name", &DTensorDevice::name, "The name that it was allocated with.")
+      .def_property_readonly("is_async", &DTensorDevice::is_async,
+                             "Whether relayouts are queued on a thread of its own.")
+      .def("add_mesh", &DTensorDevice::add_mesh, "mesh"_a, "is_host_mesh"_a,
+           "Registers a mesh; with is_host_mesh, its CPU twin too.")
+      .def("set_default_mesh", &DTensorDevice::set_default_mesh, "mesh"_a,
+           "Where tensors with no layout are replicated. None means the first mesh added.")
+      .def("set_default_layout", &DTensorDevice::set_default_layout, "layout"_a,
+           "The layout of tensors that are given none. None clears it.")
+      .def("pack", &pack_flat, "components"_a, "layout"_a, "is_sparse"_a,
+           "Joins components of one shape, one for each local device of a registered mesh.")
       .def("synchronize", &DTensorDevice::synchronize, WithoutGil(),
            "Waits for the device's work, and raises the first error that no wait has raised.")
-      .def("stats", &stats_of)
-      .def_property_readonly("tpu_cores", &DTensorDevice::tpu_cores);
+      .def("stats", &stats_of, "Its counters, by name.")
+      .def_property_readonly("tpu_cores", &DTensorDevice::tpu_cores,
+                             "Its TPU core ids, which only describe.");
 }
 
 void bind_residents(py::module_& module) {
@@ -75,10 +81,15 @@ void bind_residents(py::module_& module) {
                                                      "A SparseDTensor of one device.")
       .def_readonly("device", &Resident<SparseDTensor>::device);
   py::class_<PendingDTensor>(module, "PendingDTensor", "The result of a queued relayout.")
-      .def_property_readonly("shape", [](const PendingDTensor& t) { return to_tuple(t.shape); })
-      .def_property_readonly("dtype", [](const PendingDTensor& t) { return name(t.dtype); })
-      .def_property_readonly("layout", [](const PendingDTensor& t) { return t.layout; })
-      .def_readonly("device", &PendingDTensor::device)
+      .def_property_readonly(
+          "shape", [](const PendingDTensor& t) { return to_tuple(t.shape); }, "The global shape.")
+      .def_property_readonly(
+          "dtype", [](const PendingDTensor& t) { return name(t.dtype); },
+          "The name of its element type, such as 'bfloat16'.")
+      .def_property_readonly(
+          "layout", [](const PendingDTensor& t) { return t.layout; },
+          "The layout that it will have.")
+      .def_readonly("device", &PendingDTensor::device, "The DTensorDevice whose queue it is in.")
       .def(
           "done", [](const PendingDTensor& t) { return t.future.done(); },
           "Whether it has ended, well or not.")

@@ -138,15 +138,20 @@ void bind_resident(py::module_& module) {
       .def(
           "destroy", [](ResidentTensor& self) { self.destroy(); },
           "Gives up the memory, once queued work and any views are done with it.")
-      .def_property_readonly("destroyed", [](Self self) { return self.destroyed(); })
+      .def_property_readonly(
+          "destroyed", [](Self self) { return self.destroyed(); },
+          "Whether destroy has been called.")
       .def_property_readonly(
           "buffer", [](Self self) { return Device::unpack(self); }, "The local components.")
-      .def_property_readonly("byte_offset", [](Self) { return 0; })
-      .def_property_readonly("byte_length",
-                             [size](Self self) { return size(self) * size_of(self.dtype()); })
-      .def_property_readonly("size", size)
-      .def_property_readonly("logical_dtype", dtype)
-      .def_property_readonly("storage_dtype", dtype)
+      .def_property_readonly(
+          "byte_offset", [](Self) { return 0; }, "Always 0: the data starts where its buffer does.")
+      .def_property_readonly(
+          "byte_length", [size](Self self) { return size(self) * size_of(self.dtype()); },
+          "The size of the whole tensor in bytes.")
+      .def_property_readonly("size", size, "The number of elements in the whole tensor.")
+      .def_property_readonly("logical_dtype", dtype, "The same as dtype.")
+      .def_property_readonly("storage_dtype", dtype,
+                             "The same as dtype: no type is stored as another.")
       .def("__repr__", [](const py::object& self) -> py::object {
         if (self.cast<Self>().destroyed()) return py::str("<DTensor, destroyed>");
         return py::type::of<DTensor>().attr("__repr__")(self);
@@ -172,8 +177,8 @@ void bind_kernel_packages(py::module_& module) {
                               const PackageOptions& o) { return Package::open(folder, o); })
       .def_static("_builtin", &Package::builtin)
       .def_static("_builtin_names", &Package::builtin_names)
-      .def_property_readonly("op_id", &Package::op_id)
-      .def_property_readonly("version", &Package::version)
+      .def_property_readonly("op_id", &Package::op_id, "The operation that its manifest names.")
+      .def_property_readonly("version", &Package::version, "The version of the package.")
       .def("__call__", &call, "inputs"_a, py::kw_only(), "attrs"_a = none, "args"_a = none,
            "outputs"_a = none, "output"_a = "host", "mesh"_a = none, "stream"_a = none,
            "Runs it on every shard. The results are NumPy arrays or, with output='gpu', DTensors.")

@@ -239,7 +239,8 @@ void bind_transfer(py::module_& module) {
             without_gil([&] { self.run(streams); });
           },
           "stream"_a = py::none(), "Writes the sources' present values to the destinations.")
-      .def_property_readonly("scratch_bytes", &Transfer::scratch_bytes);
+      .def_property_readonly("scratch_bytes", &Transfer::scratch_bytes,
+                             "The staging memory that it holds in this process.");
 }
 
 }  // namespace

@@ -71,10 +71,12 @@ void bind_plan(py::module_& module) {
       .def_property_readonly(
           "bytes_sent", [](PlanReport& p) { return p.traffic().bytes_sent; },
           "To other devices, by source position.")
-      .def_property_readonly("bytes_inside_hosts",
-                             [](PlanReport& p) { return p.traffic().bytes_inside_hosts; })
-      .def_property_readonly("bytes_between_hosts",
-                             [](PlanReport& p) { return p.traffic().bytes_between_hosts; })
+      .def_property_readonly(
+          "bytes_inside_hosts", [](PlanReport& p) { return p.traffic().bytes_inside_hosts; },
+          "In all, between devices of one host.")
+      .def_property_readonly(
+          "bytes_between_hosts", [](PlanReport& p) { return p.traffic().bytes_between_hosts; },
+          "In all, between devices of different hosts.")
       .def_property_readonly(
           "bytes_by_hosts", [](PlanReport& p) { return p.traffic().by_hosts; },
           "By (sending host, receiving host).")
@@ -82,7 +84,9 @@ void bind_plan(py::module_& module) {
           "scratch_bytes",
           [](const PlanReport& p) { return without_gil([&] { return p.plan.scratch_bytes(); }); },
           "The most staging memory that any rank uses.")
-      .def_property_readonly("rounds", [](const PlanReport& p) { return p.plan.rounds().size(); })
+      .def_property_readonly(
+          "rounds", [](const PlanReport& p) { return p.plan.rounds().size(); },
+          "How many rounds keep the staging memory under its cap.")
       .def_property_readonly(
           "native_collective",
           [](const PlanReport& p) {

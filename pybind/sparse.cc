@@ -58,8 +58,11 @@ void bind_sparse(py::module_& module) {
   py::class_<SparseDTensor>(module, "SparseDTensor", "A coordinate list laid out on a mesh.")
       .def_property_readonly(
           "shape", [](const SparseDTensor& t) { return to_tuple(t.shape()); }, "The global shape.")
-      .def_property_readonly("dtype", [](const SparseDTensor& t) { return name(t.dtype()); })
-      .def_property_readonly("layout", [](const SparseDTensor& t) { return t.layout(); })
+      .def_property_readonly(
+          "dtype", [](const SparseDTensor& t) { return name(t.dtype()); },
+          "The name of its element type, such as 'bfloat16'.")
+      .def_property_readonly(
+          "layout", [](const SparseDTensor& t) { return t.layout(); }, "How it lies on its mesh.")
       .def("numpy", &sparse_numpy, "The dense whole. Across processes, all of its mesh call it.")
       .def("to_dense", &sparse_to_dense, "A DTensor in the same layout, with zeros filled in.")
       .def("__repr__", [](const SparseDTensor& t) {

@@ -140,14 +140,21 @@ py::object to_numpy(const Tensor& tensor) {
 void bind_tensors(py::module_& module) {
   py::class_<Tensor>(module, "Tensor",
                      "A view of one device's memory, which DLPack passes on with no copy.")
-      .def_property_readonly("shape", [](const Tensor& t) { return to_tuple(t.shape()); })
+      .def_property_readonly(
+          "shape", [](const Tensor& t) { return to_tuple(t.shape()); },
+          "The size of each dimension.")
       .def_property_readonly(
           "strides", [](const Tensor& t) { return to_tuple(t.strides()); }, "In elements.")
-      .def_property_readonly("dtype", [](const Tensor& t) { return name(t.dtype()); })
+      .def_property_readonly(
+          "dtype", [](const Tensor& t) { return name(t.dtype()); },
+          "The name of its element type, such as 'bfloat16'.")
       .def_property_readonly("device", &Tensor::device, "The logical device, such as 'GPU:3'.")
-      .def_property_readonly("nbytes", &Tensor::num_bytes)
-      .def_property_readonly("read_only", &Tensor::read_only)
-      .def("data_ptr", [](const Tensor& t) { return reinterpret_cast<std::uintptr_t>(t.data()); })
+      .def_property_readonly("nbytes", &Tensor::num_bytes, "The size of its elements together.")
+      .def_property_readonly("read_only", &Tensor::read_only,
+                             "Whether it is refused as a destination.")
+      .def(
+          "data_ptr", [](const Tensor& t) { return reinterpret_cast<std::uintptr_t>(t.data()); },
+          "The address of its first element. Unlike DLPack, this orders no stream.")
       .def("numpy", &tensor_numpy, "A view of host memory, or a copy of a GPU's.")
       .def(
           "__array__",
@@ -170,8 +177,11 @@ void bind_tensors(py::module_& module) {
   py::class_<DTensor>(module, "DTensor", "A tensor laid out on a mesh.")
       .def_property_readonly(
           "shape", [](const DTensor& t) { return to_tuple(t.shape()); }, "The global shape.")
-      .def_property_readonly("dtype", [](const DTensor& t) { return name(t.dtype()); })
-      .def_property_readonly("layout", [](const DTensor& t) { return t.layout(); })
+      .def_property_readonly(
+          "dtype", [](const DTensor& t) { return name(t.dtype()); },
+          "The name of its element type, such as 'bfloat16'.")
+      .def_property_readonly(
+          "layout", [](const DTensor& t) { return t.layout(); }, "How it lies on its mesh.")
       .def("numpy", &dtensor_numpy,
            "A copy of the whole tensor. Across processes, all of its mesh call it.")
       .def(

@@ -93,11 +93,15 @@ void bind_calls(py::module_& module) {
            "kernel_name"_a, "num_warps"_a, "num_ctas"_a, "shared_mem_bytes"_a, "ptx"_a, "ttir"_a,
            "compute_capability"_a, "global_scratch_size"_a = py::none(),
            "global_scratch_align"_a = py::none(), py::kw_only(), "cubin"_a = py::bytes())
-      .def_property_readonly("kernel_name", [](const Kernel& k) { return k.code->entry; })
-      .def_property_readonly("ptx", [](const Kernel& k) { return k.code->ptx; })
-      .def_readonly("num_warps", &Kernel::num_warps)
-      .def_readonly("num_ctas", &Kernel::num_ctas)
-      .def_readonly("shared_mem_bytes", &Kernel::shared_mem_bytes);
+      .def_property_readonly(
+          "kernel_name", [](const Kernel& k) { return k.code->entry; },
+          "The name of the entry point.")
+      .def_property_readonly(
+          "ptx", [](const Kernel& k) { return k.code->ptx; }, "Its PTX text.")
+      .def_readonly("num_warps", &Kernel::num_warps, "Warps in a block.")
+      .def_readonly("num_ctas", &Kernel::num_ctas, "Blocks in a cluster.")
+      .def_readonly("shared_mem_bytes", &Kernel::shared_mem_bytes,
+                    "Dynamic shared memory for each block.");
 
   const py::class_<OpaqueParameter> parameter(module, "TritonParameter", "A kernel's argument.");
   module.def(
@@ -123,20 +127,24 @@ void bind_calls(py::module_& module) {
       "elem_type"_a, "swizzle"_a, "shape"_a, "strides"_a, "block_shape"_a, "oob_fill"_a,
       "A tensor map of the next buffer. The lists are outermost first, and count elements.");
 
-  add_call_methods(
-      py::class_<Plain>(module, "TritonKernelCall", "One launch of a kernel.")
-          .def(py::init([](const Kernel& kernel, U32 x, U32 y, U32 z,
-                           const std::vector<OpaqueParameter>& parameters) {
-                 KernelCall call{kernel, {x, y, z}};
-                 for (const OpaqueParameter& each : parameters)
-                   call.parameters.push_back(each.value);
-                 return Plain(call);
-               }),
-               "kernel"_a, "grid_x"_a, "grid_y"_a, "grid_z"_a, "parameters"_a)
-          .def_property_readonly("kernel", [](const Plain& self) { return self.call.kernel; })
-          .def_property_readonly("grid", [](const Plain& self) {
-            return to_tuple({self.call.grid.begin(), self.call.grid.end()});
-          }));
+  add_call_methods(py::class_<Plain>(module, "TritonKernelCall", "One launch of a kernel.")
+                       .def(py::init([](const Kernel& kernel, U32 x, U32 y, U32 z,
+                                        const std::vector<OpaqueParameter>& parameters) {
+                              KernelCall call{kernel, {x, y, z}};
+                              for (const OpaqueParameter& each : parameters)
+                                call.parameters.push_back(each.value);
+                              return Plain(call);
+                            }),
+                            "kernel"_a, "grid_x"_a, "grid_y"_a, "grid_z"_a, "parameters"_a)
+                       .def_property_readonly(
+                           "kernel", [](const Plain& self) { return self.call.kernel; },
+                           "The TritonKernel that it launches.")
+                       .def_property_readonly(
+                           "grid",
+                           [](const Plain& self) {
+                             return to_tuple({self.call.grid.begin(), self.call.grid.end()});
+                           },
+                           "The size of the grid in x, y and z."));
   add_call_methods(
       py::class_<Tuned>(module, "TritonAutotunedKernelCall",
                         "Candidates, of which the fastest runs.")
@@ -170,29 +178,40 @@ void bind_calls(py::module_& module) {
 void bind_shards(py::module_& module) {
   using View = const ShardView&;
   py::class_<ShardView>(module, "ShardView", "What one device holds of one tensor.")
-      .def_property_readonly("dtype", [](View v) { return name(v.dtype); })
-      .def_property_readonly("shape", [](View v) { return to_tuple(v.shape); })
-      .def_property_readonly("strides", [](View v) { return to_tuple(v.strides); })
-      .def_property_readonly("global_shape", [](View v) { return to_tuple(v.global_shape); })
-      .def_property_readonly("size", &ShardView::size)
-      .def_property_readonly("span_bytes", &ShardView::span_bytes)
-      .def_readonly("aligned", &ShardView::aligned)
-      .def_property_readonly("offset",
-                             [](View v) {
-                               Dims offset(v.shape.size());
-                               for (std::size_t d = 0; d < offset.size(); ++d)
-                                 offset[d] = v.offset(d);
-                               return to_tuple(offset);
-                             })
-      .def_property_readonly("ranges", [](View v) {
-        py::list dims;
-        for (const auto& ranges : v.ranges) {
-          py::list list;
-          for (const Range range : ranges) list.append(to_tuple({range.start, range.stop}));
-          dims.append(list);
-        }
-        return dims;
-      });
+      .def_property_readonly(
+          "dtype", [](View v) { return name(v.dtype); },
+          "The name of its element type, such as 'bfloat16'.")
+      .def_property_readonly(
+          "shape", [](View v) { return to_tuple(v.shape); }, "The shape of the shard.")
+      .def_property_readonly(
+          "strides", [](View v) { return to_tuple(v.strides); }, "In elements.")
+      .def_property_readonly(
+          "global_shape", [](View v) { return to_tuple(v.global_shape); },
+          "The shape of the whole tensor.")
+      .def_property_readonly("size", &ShardView::size, "The number of elements in the shard.")
+      .def_property_readonly("span_bytes", &ShardView::span_bytes,
+                             "From its first element to the end of its last.")
+      .def_readonly("aligned", &ShardView::aligned, "Whether its address is a multiple of 16.")
+      .def_property_readonly(
+          "offset",
+          [](View v) {
+            Dims offset(v.shape.size());
+            for (std::size_t d = 0; d < offset.size(); ++d) offset[d] = v.offset(d);
+            return to_tuple(offset);
+          },
+          "The global index of its first element. Raises if a dimension has several ranges.")
+      .def_property_readonly(
+          "ranges",
+          [](View v) {
+            py::list dims;
+            for (const auto& ranges : v.ranges) {
+              py::list list;
+              for (const Range range : ranges) list.append(to_tuple({range.start, range.stop}));
+              dims.append(list);
+            }
+            return dims;
+          },
+          "For each dimension, the global (start, stop) ranges that it holds.");
 
   py::class_<Shard>(module, "Shard", "One device's share of a launch: a view of each tensor.")
       .def(py::init([](const py::iterable& arrays, std::uint32_t compute_capability) {
@@ -205,8 +224,8 @@ void bind_shards(py::module_& module) {
            }),
            "arrays"_a, "compute_capability"_a,
            "Whole, dense arrays: anything with shape and dtype.")
-      .def_readonly("position", &Shard::position)
-      .def_readonly("compute_capability", &Shard::compute_capability)
+      .def_readonly("position", &Shard::position, "Its device's position in the mesh.")
+      .def_readonly("compute_capability", &Shard::compute_capability, "Of its GPU: 90 for 9.0.")
       .def("__len__", [](const Shard& shard) { return shard.tensors.size(); })
       .def("__getitem__", [](const Shard& shard, std::int64_t index) {
         const std::int64_t count = std::ssize(shard.tensors);

@@ -50,7 +50,8 @@ template <class Value>
 void bind_value(py::class_<Value>& type, const char* name) {
   type.def("to_string", &Value::to_string, "The text form: TensorFlow's, where it has one.")
       .def("to_short_string", &Value::to_short_string, "The short form, which loses nothing.")
-      .def_static("from_string", &parse_text<Value>, "text"_a)
+      .def_static("from_string", &parse_text<Value>, "text"_a,
+                  "Reads any of the text forms. Raises ParseError.")
       .def(
           "__eq__", [](const Value& a, const Value& b) { return a == b; }, py::is_operator())
       .def("__hash__", [](const Value& value) { return static_cast<py::ssize_t>(value.hash()); })
@@ -102,33 +103,42 @@ void bind_mesh(py::module_& module) {
       .def(py::init(&Mesh::on_single_device), py::kw_only(), "single_device"_a)
       .def(py::init(&mesh_from_fields), "name"_a, "dim_names"_a, "shape"_a, "global_device_ids"_a,
            "global_devices"_a, "local_device_ids"_a, "local_devices"_a, "use_xla_spmd"_a)
-      .def_property_readonly("name", &Mesh::name)
-      .def_property_readonly("dim_names", &Mesh::dim_names)
-      .def_property_readonly("size", &Mesh::size)
-      .def_property_readonly("single_device", &Mesh::single_device)
-      .def("as_proto", [](const Mesh& self) { return as_proto(self, "MeshProto"); })
-      .def("shape", &Mesh::shape)
-      .def("contains_dim", &Mesh::contains_dim, "dim_name"_a)
+      .def_property_readonly("name", &Mesh::name, "The name that it was given, or ''.")
+      .def_property_readonly("dim_names", &Mesh::dim_names,
+                             "The names of its axes, major to minor.")
+      .def_property_readonly("size", &Mesh::size,
+                             "The number of devices in all processes; 0 for a single-device mesh.")
+      .def_property_readonly("single_device", &Mesh::single_device,
+                             "The device of a single-device mesh, or ''.")
+      .def(
+          "as_proto", [](const Mesh& self) { return as_proto(self, "MeshProto"); },
+          "A MeshProto, with the same bytes as TensorFlow's.")
+      .def("shape", &Mesh::shape, "The size of each axis.")
+      .def("contains_dim", &Mesh::contains_dim, "dim_name"_a,
+           "Whether it has an axis of this name.")
       .def("__contains__", &Mesh::contains_dim, "dim_name"_a)
-      .def("dim_size", &Mesh::dim_size, "dim_name"_a)
+      .def("dim_size", &Mesh::dim_size, "dim_name"_a, "The size of the named axis.")
       .def(
           "device_location",
           [](const Mesh& self, py::handle position) {
             return self.device_location(to_integer(position, "Mesh: position"));
           },
           "position"_a, "The coordinate of a position on each axis.")
-      .def("device_type", &Mesh::device_type)
-      .def("global_device_ids", &Mesh::global_device_ids)
-      .def("global_devices", &Mesh::global_devices)
-      .def("local_device_ids", &Mesh::local_device_ids)
-      .def("local_devices", &Mesh::local_devices)
+      .def("device_type", &Mesh::device_type, "'CPU', 'GPU' and so on; '' if no device is named.")
+      .def("global_device_ids", &Mesh::global_device_ids, "The ids of all its devices.")
+      .def("global_devices", &Mesh::global_devices,
+           "The name for each global id, or [] if they are not listed.")
+      .def("local_device_ids", &Mesh::local_device_ids, "The ids of this process's devices.")
+      .def("local_devices", &Mesh::local_devices, "The name for each local id.")
       .def("local_positions", &Mesh::local_positions, "The position of each local device.")
-      .def("min_global_device_id", &Mesh::min_global_device_id)
-      .def("num_local_devices", &Mesh::num_local_devices)
+      .def("min_global_device_id", &Mesh::min_global_device_id, "The id at position 0.")
+      .def("num_local_devices", &Mesh::num_local_devices,
+           "How many of its devices this process has.")
       .def("host_mesh", &Mesh::host_mesh, "The same arrangement on the CPUs of the same processes.")
-      .def("is_remote", &Mesh::is_remote)
-      .def("is_single_device", &Mesh::is_single_device)
-      .def("use_xla_spmd", &Mesh::use_xla_spmd);
+      .def("is_remote", &Mesh::is_remote, "Whether it has devices, none of them in this process.")
+      .def("is_single_device", &Mesh::is_single_device, "Whether it was made with single_device.")
+      .def("use_xla_spmd", &Mesh::use_xla_spmd,
+           "TensorFlow's flag, which is carried and has no effect.");
   bind_value(mesh, "Mesh");
 }
 
@@ -156,12 +166,21 @@ void bind_split(py::module_& module) {
   py::class_<Split>(module, "Split", "How one tensor dimension is cut over mesh axes. Immutable.")
       .def(py::init(&make_split), "axes"_a, py::kw_only(), "rule"_a = "nested",
            "sizes"_a = py::none(), "block"_a = 1, "segments"_a = py::none(), "repeat"_a = false)
-      .def_property_readonly("axes", [](const Split& s) { return py::tuple(py::cast(s.axes)); })
-      .def_property_readonly("rule", [](const Split& s) { return name(s.rule); })
-      .def_property_readonly("sizes", [](const Split& s) { return from_parts(s.sizes); })
-      .def_readonly("block", &Split::block)
-      .def_property_readonly("segments", [](const Split& s) { return from_parts(s.segments); })
-      .def_readonly("repeat", &Split::repeat)
+      .def_property_readonly(
+          "axes", [](const Split& s) { return py::tuple(py::cast(s.axes)); },
+          "The mesh axes, major to minor.")
+      .def_property_readonly(
+          "rule", [](const Split& s) { return name(s.rule); },
+          "How a size that does not divide is cut: 'nested', 'flat' or 'balanced'.")
+      .def_property_readonly(
+          "sizes", [](const Split& s) { return from_parts(s.sizes); },
+          "The explicit size of each piece, or None.")
+      .def_readonly("block", &Split::block, "The rule counts whole blocks of this size.")
+      .def_property_readonly(
+          "segments", [](const Split& s) { return from_parts(s.segments); },
+          "The sizes of fused parts, each cut on its own, or None.")
+      .def_readonly("repeat", &Split::repeat,
+                    "Whether a segment with fewer blocks than pieces repeats them on neighbours.")
       .def(
           "__eq__", [](const Split& a, const Split& b) { return a == b; }, py::is_operator())
       .def("__hash__",
@@ -243,7 +262,7 @@ py::list shard_ranges(const Layout& layout, py::handle shape, py::handle positio
 }
 
 void bind_layout(py::module_& module) {
-  py::enum_<LayoutType>(module, "LayoutType")
+  py::enum_<LayoutType>(module, "LayoutType", "TensorFlow's kinds of layout.")
       .value("STATIC", LayoutType::kStatic)
       .value("SINGLE_DEVICE", LayoutType::kSingleDevice)
       .value("PARTED", LayoutType::kParted);
@@ -271,30 +290,41 @@ void bind_layout(py::module_& module) {
              return Layout::batch_sharded(mesh, batch_dim, rank, axis);
            }),
            "mesh"_a, "rank"_a, "batch_dim"_a, "axis"_a)
-      .def_static("replicated", &Layout::replicated, "mesh"_a, "rank"_a)
+      .def_static("replicated", &Layout::replicated, "mesh"_a, "rank"_a,
+                  "A whole copy on every device.")
       .def_static("batch_sharded", &Layout::batch_sharded, "mesh"_a, "batch_dim"_a, "rank"_a,
-                  "axis"_a = 0)
-      .def_static("inner_sharded", &Layout::inner_sharded, "mesh"_a, "inner_dim"_a, "rank"_a)
-      .def_property_readonly("mesh", [](const Layout& self) { return self.mesh(); })
-      .def_property_readonly("rank", &Layout::rank)
-      .def_property_readonly("type", &Layout::type)
+                  "axis"_a = 0,
+                  "Dimension axis is split over the mesh axis batch_dim; the others are whole.")
+      .def_static("inner_sharded", &Layout::inner_sharded, "mesh"_a, "inner_dim"_a, "rank"_a,
+                  "The last dimension is split over the mesh axis inner_dim; the others are whole.")
+      .def_property_readonly(
+          "mesh", [](const Layout& self) { return self.mesh(); }, "The mesh that it is on.")
+      .def_property_readonly("rank", &Layout::rank,
+                             "The number of tensor dimensions; 0 for a single-device layout.")
+      .def_property_readonly("type", &Layout::type, "TensorFlow's kind of layout.")
       .def_property_readonly("splits", &splits_of, "For each dimension, a Split or None.")
       .def_property_readonly("partial", &partial_of, "The pending reduction, by mesh axis.")
       .def_property_readonly("sharding_specs", &Layout::sharding_specs,
                              "TensorFlow's specs; raises if they cannot express the layout.")
-      .def("as_proto", [](const Layout& self) { return as_proto(self, "LayoutProto"); })
-      .def("num_shards", &Layout::num_shards, "idx"_a)
-      .def("is_batch_parallel", &Layout::is_batch_parallel)
-      .def("is_fully_replicated", &Layout::is_fully_replicated)
-      .def("is_single_device", &Layout::is_single_device)
-      .def("to_parted", &Layout::to_parted)
+      .def(
+          "as_proto", [](const Layout& self) { return as_proto(self, "LayoutProto"); },
+          "A LayoutProto: TensorFlow's bytes, where it can express the layout.")
+      .def("num_shards", &Layout::num_shards, "idx"_a,
+           "The number of pieces that a dimension is cut into.")
+      .def("is_batch_parallel", &Layout::is_batch_parallel,
+           "Whether only the first dimension is split, and no reduction is pending.")
+      .def("is_fully_replicated", &Layout::is_fully_replicated,
+           "Whether no dimension is split and no reduction is pending; False for a single device.")
+      .def("is_single_device", &Layout::is_single_device,
+           "Whether it is on a single-device mesh, and so fits every rank.")
+      .def("to_parted", &Layout::to_parted, "The same placement, with the type PARTED.")
       .def(
           "shard_shape",
           [](const Layout& self, py::handle shape, py::handle position) {
             return to_tuple(self.shard_shape(to_dims(shape, "shard_shape: shape"),
                                              to_integer(position, "shard_shape: position")));
           },
-          "shape"_a, "position"_a)
+          "shape"_a, "position"_a, "The shape of what a position holds of a tensor of this shape.")
       .def("shard_ranges", &shard_ranges, "shape"_a, "position"_a,
            "For each dimension, the (start, stop) ranges that a position holds, in local order.")
       .def(
@@ -308,7 +338,7 @@ void bind_layout(py::module_& module) {
           [](const Layout& self, py::handle shape) {
             return to_tuple(self.global_shape_from_local_shape(to_dims(shape, "local_shape")));
           },
-          "local_shape"_a);
+          "local_shape"_a, "The shape of the tensor all of whose shards have this one.");
   bind_value(layout, "Layout");
 }
 

@@ -325,7 +325,7 @@ class FrameworkDevice:
     ) -> None: ...
 
 def view_on_gpu(
-    address: int, dtype: _DType, shape: _Shape, strides: _Shape, gpu: int, stream: _Stream
+    address: int, dtype: _DType, shape: _Shape, strides: _Shape, gpu: int, stream: _Stream, /
 ) -> Tensor: ...
 def from_torch(
     mesh: Mesh, placements: Sequence[_Placement], shape: _Shape, order: str | None
