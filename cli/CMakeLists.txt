@@ -1,4 +1,4 @@
-find_package(CLI11 2.1 REQUIRED)
+shardmesh_require(libcli11-dev CLI11 2.1)
 shardmesh_link_headers(cli)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)

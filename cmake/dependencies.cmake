@@ -1,8 +1,17 @@
 # Finds the dependencies, and sets SHARDMESH_HAS_CUDA and SHARDMESH_HAS_MPI.
 
+# find_package, but a failure says which of Debian's packages to install.
+macro(shardmesh_require debian_packages name)
+  find_package(${name} ${ARGN})
+  if(NOT ${name}_FOUND)
+    message(FATAL_ERROR "shardmesh needs ${name}. On Debian or Ubuntu: apt-get install "
+                        "${debian_packages}\ndocs/installing.md lists all that the build needs.")
+  endif()
+endmacro()
+
 find_package(Threads REQUIRED)
-find_package(fmt 9 REQUIRED)
-find_package(Protobuf 3.21 REQUIRED)
+shardmesh_require(libfmt-dev fmt 9)
+shardmesh_require("libprotobuf-dev protobuf-compiler" Protobuf 3.21)
 
 # NCCL and MPI are loaded on first use, so only their headers are needed.
 set(SHARDMESH_HAS_CUDA OFF)
@@ -15,15 +24,7 @@ if(SHARDMESH_CUDA)
     check_language(CUDA)
   endif()
   if(CMAKE_CUDA_COMPILER)
-    if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-      # Machine code for Hopper, and PTX that the driver compiles for Ampere and all later cards.
-      set(CMAKE_CUDA_ARCHITECTURES 90-real 80-virtual)
-    endif()
-    enable_language(CUDA)
-    if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake before 3.25.2 does not know the flag.
-      set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-      set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-    endif()
+    include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
     find_package(CUDAToolkit 12 REQUIRED)
     find_path(SHARDMESH_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_ROOT
               PATH_SUFFIXES include)
@@ -48,4 +49,7 @@ if(SHARDMESH_MPI)
   endif()
 endif()
 
+if(SHARDMESH_HAS_CUDA)
+  message(STATUS "shardmesh: GPU code for ${CMAKE_CUDA_ARCHITECTURES}")
+endif()
 message(STATUS "shardmesh: CUDA and NCCL ${SHARDMESH_HAS_CUDA}, MPI ${SHARDMESH_HAS_MPI}")

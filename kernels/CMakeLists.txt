@@ -1,5 +1,5 @@
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-find_package(ZLIB REQUIRED)
+shardmesh_require(libssl-dev OpenSSL COMPONENTS Crypto)
+shardmesh_require(zlib1g-dev ZLIB)
 target_link_libraries(shardmesh PRIVATE OpenSSL::Crypto ZLIB::ZLIB)
 
 if(SHARDMESH_HAS_CUDA)
