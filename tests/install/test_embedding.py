@@ -9,16 +9,45 @@ from programs import run
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "cpp"
+MANUAL = (ROOT / "docs" / "cpp.md").read_text()
 
 
-def build_examples(prefix, folder, architecture):
-    options = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCMAKE_CUDA_ARCHITECTURES={architecture}"]
-    run("cmake", "-S", EXAMPLES, "-B", folder, "-G", "Ninja", *options)
+def configure(source, folder, **settings):
+    options = [f"-D{name}={value}" for name, value in settings.items()]
+    return run("cmake", "-S", source, "-B", folder, "-G", "Ninja", *options)
+
+
+def build(source, folder, **settings):
+    configure(source, folder, **settings)
     run("cmake", "--build", folder, "--parallel", os.cpu_count())
 
 
+def test_installed_headers_need_only_each_other_and_the_standard_library(prefix, tmp_path):
+    folder = prefix / "include"
+    headers = {str(file.relative_to(folder)): file.read_text() for file in folder.rglob("*.h")}
+    named = re.findall(r"`(\w+/\w+\.h)`", MANUAL)
+    assert {f"shardmesh/{name}" for name in named} <= set(headers)
+    assert "shardmesh/device/executable.h" not in headers
+    for header, text in headers.items():
+        for name in re.findall(r'^\s*#\s*include\s*["<](.*)[">]', text, re.MULTILINE):
+            assert name in headers or re.fullmatch("[a-z_]+", name), f"{header} includes {name}"
+
+    # The build has compiled a header on its own if its source file includes it first.
+    def is_proven(header):
+        source = (ROOT / header.removeprefix("shardmesh/")).with_suffix(".cc")
+        first = source.exists() and re.search("^#include.*", source.read_text(), re.MULTILINE)
+        return first and first[0] == f'#include "{header}"'
+
+    others = [folder / header for header in headers if not is_proven(header)]
+    run("c++", "-std=c++20", "-fsyntax-only", "-w", "-I", folder, "-x", "c++", *others)
+
+
+def test_installed_command_runs(prefix):
+    assert "2 CPU devices" in run(prefix / "bin" / "shardmesh", "show", "x=2:[x]", "--shape", "4")
+
+
 def test_examples_build_through_find_package(prefix, tmp_path):
-    build_examples(prefix, tmp_path, "80-real")
+    build(EXAMPLES, tmp_path, CMAKE_PREFIX_PATH=prefix, CMAKE_CUDA_ARCHITECTURES="80-real")
     printed = run(tmp_path / "reshard")
     assert "CPU:3 holds columns 6 to 7\n0 elements are wrong" in printed
 
@@ -28,7 +57,7 @@ def test_examples_build_through_find_package(prefix, tmp_path):
 
 @pytest.mark.gpu
 def test_training_step_matches_unsharded_training(prefix, tmp_path):
-    build_examples(prefix, tmp_path, "native")
+    build(EXAMPLES, tmp_path, CMAKE_PREFIX_PATH=prefix, CMAKE_CUDA_ARCHITECTURES="native")
     printed = run(tmp_path / "train_step" / "train_step", 3, timeout=120)
     losses = [float(loss) for loss in re.findall(r"^loss (\S+)$", printed, re.MULTILINE)]
     assert len(losses) == 8
@@ -37,3 +66,46 @@ def test_training_step_matches_unsharded_training(prefix, tmp_path):
     blocks = re.findall(r"matches unsharded training; the pool lent (\d+) .* back (\d+)", printed)
     assert len(blocks) == 3
     assert all(int(lent) >= 8 and lent == returned for lent, returned in blocks)
+
+
+def test_subproject_without_cuda_or_mpi_adds_only_the_library(tmp_path):
+    settings = {"SHARDMESH_SOURCE": ROOT, "SHARDMESH_CUDA": "OFF", "SHARDMESH_MPI": "OFF"}
+    assert "CUDA and NCCL OFF, MPI OFF" in configure(EXAMPLES, tmp_path, **settings)
+    commands = run("ninja", "-C", tmp_path, "-t", "commands", "all").splitlines()
+    made = {
+        re.search(r" (?:-o|qc) (\S+)", command)[1]
+        for command in commands
+        if "protoc" not in command
+    }
+    assert {file for file in made if not file.endswith(".o")} == {
+        "reshard",
+        "shardmesh/libshardmesh.a",
+    }
+    [own] = [command for command in commands if command.endswith("reshard.cc")]
+    assert "++20" in own
+    assert " -W" not in own
+
+
+def snippets(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def test_manuals_program_runs(prefix, tmp_path):
+    first, *rest = snippets(MANUAL.partition("\n## Streams")[0], "cpp")
+    preamble, alias, start = first.partition("namespace sm = shardmesh;")
+    assert len(rest) >= 2
+    (tmp_path / "main.cc").write_text(f"{preamble}{alias} int main() {{{start}{''.join(rest)}}}")
+    find, link = snippets(MANUAL, "cmake")
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.25)\nproject(manual CXX)\n"
+        f"{find}add_executable(reshard main.cc)\n{link}"
+    )
+    build(tmp_path, tmp_path / "build", CMAKE_PREFIX_PATH=prefix)
+    run(tmp_path / "build" / "reshard")
+
+
+def test_manuals_gpu_snippets_are_from_the_training_step():
+    example = " ".join((EXAMPLES / "train_step" / "main.cc").read_text().split())
+    quoted = snippets(MANUAL.partition("\n## Streams")[2], "cpp")
+    assert quoted
+    assert [snippet for snippet in quoted if " ".join(snippet.split()) not in example] == []
