@@ -81,10 +81,17 @@ def seconds_of(name: str) -> float:
 
 
 def memcpy_seconds(threads: int) -> float:
+    """Each thread repeats its part, so that Python's cost of starting them counts for little."""
+    repeats = 20
+
+    def copy(out: Any, part: Any) -> None:
+        for _ in range(repeats):
+            np.copyto(out, part)
+
     parts = np.array_split(WHOLE, threads)
     outs = np.array_split(np.ones_like(WHOLE), threads)
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        return host_seconds(lambda: list(pool.map(np.copyto, outs, parts)), 5, 15)
+        return host_seconds(lambda: list(pool.map(copy, outs, parts)), 1) / repeats
 
 
 def run(_slow_peers: bool) -> Iterator[Row]:

@@ -87,20 +87,19 @@ void append_part(BoxOp op, Range part, std::vector<BoxOp>& out) {
   append_from(std::move(op), 0, part, out);
 }
 
-std::optional<Address> contiguous_part(const Dims& extent, const Operand& operand, DType dtype,
-                                       Range part) {
+std::optional<Address> contiguous_part(const Dims& extent, Address address, const Dims& strides,
+                                       DType dtype, Range part) {
   // The innermost dimensions that are dense make a run, and the part must lie within one.
+  const std::int64_t size = size_of(dtype);
   std::int64_t run = 1;
   std::size_t d = extent.size();
-  for (; d > 0 && (extent[d - 1] == 1 || operand.strides[d - 1] == run * size_of(dtype)); --d) {
-    run *= extent[d - 1];
-  }
-  std::int64_t index = part.start / run;
-  if ((part.stop - 1) / run != index) return std::nullopt;
-  Address address = operand.address;
-  address.offset += part.start % run * size_of(dtype);
-  while (d-- > 0) {
-    address.offset += index % extent[d] * operand.strides[d];
+  for (; d > 0 && (extent[d - 1] == 1 || strides[d - 1] == run * size); --d) run *= extent[d - 1];
+  std::int64_t index = part.start < run ? 0 : part.start / run;
+  if (part.stop > (index + 1) * run) return std::nullopt;
+  address.offset += (part.start - index * run) * size;
+  while (index > 0) {
+    --d;
+    address.offset += index % extent[d] * strides[d];
     index /= extent[d];
   }
   return address;

@@ -58,7 +58,7 @@ struct BoxOp {
 void append_part(BoxOp op, Range part, std::vector<BoxOp>& out);
 
 /// Where `part` of a box starts, if its elements lie in order with no gaps.
-std::optional<Address> contiguous_part(const Dims& extent, const Operand& operand, DType dtype,
-                                       Range part);
+std::optional<Address> contiguous_part(const Dims& extent, Address address, const Dims& strides,
+                                       DType dtype, Range part);
 
 }  // namespace shardmesh

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <compare>
 #include <set>
+#include <utility>
 
 namespace shardmesh {
 namespace {
@@ -14,6 +15,7 @@ void add_spans(const Tilings& tilings, std::size_t dim, SideIndex own, std::int6
   const Partition& mine = tilings[own].dims[dim];
   const Partition& theirs = tilings[other].dims[dim];
   Span span{};
+  if (mine.num_pieces() == 1) spans.reserve(std::min(theirs.num_pieces(), mine.size_bound()));
   for (std::int64_t s = 0; s < mine.num_segments(); ++s) {
     const Range held = mine.range(s, piece);
     span.segment[own] = static_cast<std::int32_t>(s);
@@ -53,9 +55,10 @@ struct Shard {
   void get(std::int64_t index, std::vector<Span>& out) const {
     for (std::size_t d = dims.size(); d-- > 0;) {
       const std::int64_t count = std::ssize(dims[d]);
-      if (index < count) {
-        out[d] = dims[d][index];
-        index = 0;
+      if (count == 1) {
+        out[d] = dims[d][0];
+      } else if (index < count) {
+        out[d] = dims[d][std::exchange(index, 0)];
       } else {
         out[d] = dims[d][index % count];
         index /= count;
@@ -63,18 +66,6 @@ struct Shard {
     }
   }
 };
-
-std::array<std::int64_t, 2> tiles_of(const Tilings& tilings, const std::vector<Span>& spans) {
-  std::array<std::int64_t, 2> tile = {0, 0};
-  for (const SideIndex side : {kFrom, kTo}) {
-    for (std::size_t d = 0; d < spans.size(); ++d) {
-      const Partition& dim = tilings[side].dims[d];
-      tile[side] = (tile[side] * dim.num_segments() + spans[d].segment[side]) * dim.num_pieces() +
-                   spans[d].piece[side];
-    }
-  }
-  return tile;
-}
 
 struct Entry {
   struct Key {
@@ -85,6 +76,37 @@ struct Entry {
   std::size_t shard;
   std::int64_t index;
 };
+
+/// Appends an entry for each of a shard's cells, in row-major order.
+void add_entries(const Tilings& tilings, const Shard& shard, std::size_t number,
+                 std::vector<Entry>& entries) {
+  if (shard.num_cells() == 0) return;
+  // Each dimension, from the last, makes a copy of the entries so far for each of its spans.
+  const std::size_t first = entries.size();
+  entries.push_back({{shard.carried, 0}, number, 0});
+  Entry::Key weight{tilings[kFrom].carried.size(), 1};
+  for (std::size_t d = shard.dims.size(); d-- > 0;) {
+    const Partition& from = tilings[kFrom].dims[d];
+    const Partition& to = tilings[kTo].dims[d];
+    const std::vector<Span>& spans = shard.dims[d];
+    const std::size_t count = entries.size() - first;
+    entries.resize(first + count * spans.size());
+    for (std::size_t s = spans.size(); s-- > 0;) {
+      const Span& span = spans[s];
+      const Entry::Key step{
+          weight.from * (span.segment[kFrom] * from.num_pieces() + span.piece[kFrom]),
+          weight.to * (span.segment[kTo] * to.num_pieces() + span.piece[kTo])};
+      for (std::size_t i = 0; i < count; ++i) {
+        const Entry::Key inner = entries[first + i].key;
+        entries[first + s * count + i] = {{inner.from + step.from, inner.to + step.to},
+                                          number,
+                                          static_cast<std::int64_t>(s * count + i)};
+      }
+    }
+    weight = {weight.from * from.num_segments() * from.num_pieces(),
+              weight.to * to.num_segments() * to.num_pieces()};
+  }
+}
 
 /// The distinct shards of some positions; replicas hold the same cells.
 void add_shards(const Tilings& tilings, SideIndex side, const std::vector<std::int64_t>& positions,
@@ -116,7 +138,8 @@ std::int64_t Cell::num_elements() const {
 
 void for_each_cell(const Tilings& tilings,
                    const std::array<std::vector<std::int64_t>, 2>& positions,
-                   const std::function<void(const Cell&)>& visit) {
+                   const std::function<void(const Cell&)>& visit,
+                   const std::function<void(std::int64_t)>& expect) {
   std::vector<Shard> shards;
   for (const SideIndex side : {kFrom, kTo}) add_shards(tilings, side, positions[side], shards);
 
@@ -126,26 +149,22 @@ void for_each_cell(const Tilings& tilings,
   std::int64_t total = 0;
   for (const Shard& shard : shards) total += shard.num_cells();
   entries.reserve(total);
-  for (std::size_t s = 0; s < shards.size(); ++s) {
-    for (std::int64_t i = 0, cells = shards[s].num_cells(); i < cells; ++i) {
-      shards[s].get(i, spans);
-      const auto tile = tiles_of(tilings, spans);
-      entries.push_back({{tile[kFrom] * num_carried + shards[s].carried, tile[kTo]}, s, i});
-    }
-  }
+  for (std::size_t s = 0; s < shards.size(); ++s) add_entries(tilings, shards[s], s, entries);
+  if (expect) expect(total);
 
   // A rank with one device has two sorted runs: what it holds and what it needs.
   const auto less = [](const Entry& a, const Entry& b) { return a.key < b.key; };
   const auto middle = std::is_sorted_until(entries.begin(), entries.end(), less);
   if (!std::is_sorted(middle, entries.end(), less)) std::sort(middle, entries.end(), less);
-  std::inplace_merge(entries.begin(), middle, entries.end(), less);
 
   const Entry* previous = nullptr;
-  for (const Entry& entry : entries) {
+  for (auto a = entries.begin(), b = middle; a != middle || b != entries.end();) {
+    const Entry& entry = *(a == middle || (b != entries.end() && less(*b, *a)) ? b : a)++;
     if (previous != nullptr && previous->key == entry.key) continue;
     previous = &entry;
     shards[entry.shard].get(entry.index, spans);
-    visit({spans, tiles_of(tilings, spans), shards[entry.shard].carried});
+    const std::int64_t from = num_carried == 1 ? entry.key.from : entry.key.from / num_carried;
+    visit({spans, {from, entry.key.to}, shards[entry.shard].carried});
   }
 }
 

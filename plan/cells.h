@@ -34,9 +34,11 @@ struct Cell {
 
 /// Visits once each cell that one of the given positions of either side touches, in time
 /// proportional to their number. All calls visit cells in the same order, so a sender and a
-/// receiver agree on the order of what passes between them.
+/// receiver agree on the order of what passes between them. First tells `expect` the most that
+/// there can be.
 void for_each_cell(const Tilings& tilings,
                    const std::array<std::vector<std::int64_t>, 2>& positions,
-                   const std::function<void(const Cell&)>& visit);
+                   const std::function<void(const Cell&)>& visit,
+                   const std::function<void(std::int64_t)>& expect = {});
 
 }  // namespace shardmesh

@@ -53,11 +53,9 @@ void Router::list(SideIndex side, const Cell& cell, std::int64_t pending,
       for (std::size_t i = 0; i < before; ++i) out.push_back({{}, out[i].position + shift});
     }
   };
-  std::int64_t first = tiling.carried.offset_of(cell.carried) + tiling.pending.offset_of(pending);
-  for (std::size_t d = 0; d < cell.spans.size(); ++d) {
-    first += tiling.dims[d].position_of(cell.spans[d].piece[side]);
-  }
-  out.assign(1, {{}, static_cast<std::int32_t>(first)});
+  out.assign(1, {{},
+                 static_cast<std::int32_t>(first_position(side, cell) +
+                                           tiling.pending.offset_of(pending))});
   for (std::size_t d = 0; d < cell.spans.size(); ++d) {
     const Partition& dim = tiling.dims[d];
     const Range twins = dim.twins(cell.spans[d].segment[side], cell.spans[d].piece[side]);
@@ -76,11 +74,11 @@ void Router::list(SideIndex side, const Cell& cell, std::int64_t pending,
 const Holders& Router::holders(const Cell& cell, std::int64_t operand) {
   if (const std::pair tile(cell.tile[kFrom], cell.carried); tile != held_tile_) {
     held_tile_ = tile;
-    listed_.assign(holders_.size(), false);
+    listed_.assign(holders_.size(), 0);
   }
   Holders& holders = holders_[operand];
-  if (!listed_[operand]) {
-    listed_[operand] = true;
+  if (listed_[operand] == 0) {
+    listed_[operand] = 1;
     list(kFrom, cell, operand, holders.members);
     if (holders.members.size() > 1) order_queue(cell, holders);
   }
@@ -110,11 +108,7 @@ std::int64_t Router::value_coordinate(const Cell& cell) const {
   // With one source device the coordinate is fixed: `distribute` plans in each process alone, and
   // all must choose the same whichever device their own arrays are on.
   if (pending.size() == 1 || move_.from.placement.size() == 1) return 0;
-  const Tiling& from = tilings_[kFrom];
-  std::int64_t first = from.carried.offset_of(cell.carried);
-  for (std::size_t d = 0; d < cell.spans.size(); ++d) {
-    first += from.dims[d].position_of(cell.spans[d].piece[kFrom]);
-  }
+  const std::int64_t first = first_position(kFrom, cell);
   const std::optional<std::int64_t> position =
       destination_position({move_.from.placement[first], static_cast<std::int32_t>(first)});
   return position ? pending.index_of(*position) : 0;

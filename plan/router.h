@@ -60,6 +60,21 @@ class Router {
   /// The number of source components that combine into each element; 1 means a plain copy.
   std::int64_t num_operands() const { return tilings_[kFrom].pending.size(); }
 
+  /// Whether every cell goes from one device to one device, so that there is nothing to decide.
+  bool is_one_to_one() const {
+    return one_needer_ && tilings_[kFrom].holders_bound() == 1 && num_operands() == 1 &&
+           tilings_[kTo].pending.size() == 1;
+  }
+  /// The lowest position of a side that covers the cell.
+  std::int64_t first_position(SideIndex side, const Cell& cell) const {
+    const Tiling& tiling = tilings_[side];
+    std::int64_t first = cell.carried > 0 ? tiling.carried.offset_of(cell.carried) : 0;
+    for (std::size_t d = 0; d < cell.spans.size(); ++d) {
+      if (const auto piece = cell.spans[d].piece[side]) first += tiling.dims[d].position_of(piece);
+    }
+    return first;
+  }
+
   const Holders& holders(const Cell& cell, std::int64_t operand);
   /// The devices that are to get the cell's value.
   Members needers(const Cell& cell);
@@ -88,7 +103,7 @@ class Router {
   // Cells come ordered by source tile, so only the latest one's holders are kept.
   std::pair<std::int64_t, std::int64_t> held_tile_ = {-1, -1};
   std::vector<Holders> holders_;
-  std::vector<bool> listed_;
+  std::vector<std::uint8_t> listed_;
   std::map<std::array<std::int64_t, 3>, std::vector<Member>> needers_;
   std::vector<Member> only_needer_;
 };

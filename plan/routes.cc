@@ -16,13 +16,21 @@ Port message(const Member& peer) { return {Port::kMessage, peer.slot.rank}; }
 class Routes::Builder {
  public:
   Builder(const Move& move, const Rank& rank, Routes& routes)
-      : router_(move),
+      : move_(move),
+        router_(move),
         routes_(routes),
         positions_{move.from.placement.positions_in(rank), move.to.placement.positions_in(rank)} {
     if (!positions_[kFrom].empty()) self_ = move.from.placement[positions_[kFrom][0]];
     if (!positions_[kTo].empty()) self_ = move.to.placement[positions_[kTo][0]];
     // A rank that is the whole destination finds every cell from that side.
     if (std::ssize(positions_[kTo]) == move.to.placement.num_present()) positions_[kFrom].clear();
+    const auto is_plain = [&](SideIndex side, const Placement& placement) {
+      const auto whole = [](const Partition& dim) { return dim.num_segments() == 1; };
+      return placement.most_positions_per_rank() == 1 &&
+             std::ranges::all_of(router_.tilings()[side].dims, whole);
+    };
+    routes.one_piece_per_peer_ = router_.is_one_to_one() && is_plain(kFrom, move.from.placement) &&
+                                 is_plain(kTo, move.to.placement);
     if (router_.num_operands() > 1) {
       routes.first_dtype_ = move.from.dtype;
       routes.later_dtype_ = move.to.dtype;
@@ -30,7 +38,7 @@ class Routes::Builder {
   }
 
   void build() {
-    for_each_cell(router_.tilings(), positions_, [&](const Cell& cell) {
+    const auto route = [&](const Cell& cell) {
       cell_ = &cell;
       box_added_ = false;
       const Members needers = router_.needers(cell);
@@ -40,6 +48,14 @@ class Routes::Builder {
         reduce(needers);
       }
       fill();
+    };
+    using Visit = std::function<void(const Cell&)>;
+    const Visit visit =
+        router_.is_one_to_one() ? Visit([&](const Cell& cell) { pass(cell); }) : route;
+    for_each_cell(router_.tilings(), positions_, visit, [&](std::int64_t cells) {
+      routes_.tasks_.reserve(cells);
+      routes_.boxes_.reserve(cells * routes_.rank_);
+      routes_.ports_.reserve(2 * cells);
     });
   }
 
@@ -63,6 +79,29 @@ class Routes::Builder {
     }
     sources_.clear();
     sinks_.clear();
+  }
+
+  /// Routes a cell of a one-to-one Move. An all-to-all has two of these for every device.
+  void pass(const Cell& cell) {
+    const std::int64_t holder = router_.first_position(kFrom, cell);
+    const std::int64_t needer = router_.first_position(kTo, cell);
+    const Slot& from = move_.from.placement[holder];
+    const Slot& to = move_.to.placement[needer];
+    if (!from.present() || !to.present()) return;
+    const auto port = [&](const Slot& slot, std::int64_t position) {
+      return slot.rank == self_.rank ? Port{static_cast<std::int32_t>(position), {}}
+                                     : Port{Port::kMessage, slot.rank};
+    };
+    const Port source = port(from, holder);
+    routes_.tasks_.push_back({{0, cell.num_elements()},
+                              routes_.boxes_.size(),
+                              routes_.ports_.size(),
+                              1,
+                              1,
+                              source.is_message() ? 1 : 0});
+    for (const Span& span : cell.spans) routes_.boxes_.push_back(span.range);
+    routes_.ports_.push_back(source);
+    routes_.ports_.push_back(port(to, needer));
   }
 
   /// Calls `send(origin, peer)` for each other rank that gets the cell straight from this one.
@@ -192,6 +231,7 @@ class Routes::Builder {
     emit(whole(), 0);
   }
 
+  const Move& move_;
   Router router_;
   Routes& routes_;
   std::array<std::vector<std::int64_t>, 2> positions_;

@@ -50,6 +50,8 @@ class Routes {
   std::span<const Port> sinks(const Task& task) const {
     return std::span(ports_).subspan(task.first_port + task.num_sources, task.num_sinks);
   }
+  /// If true, no two tasks exchange messages with the same peer in the same direction.
+  bool has_one_piece_per_peer() const { return one_piece_per_peer_; }
   /// The dtype of the messages of an exchange.
   DType message_dtype(int exchange) const { return exchange == 0 ? first_dtype_ : later_dtype_; }
 
@@ -59,6 +61,7 @@ class Routes {
   std::size_t rank_;
   DType first_dtype_;
   DType later_dtype_;
+  bool one_piece_per_peer_ = false;
   std::vector<Task> tasks_;
   std::vector<Range> boxes_;
   std::vector<Port> ports_;

@@ -1,0 +1,352 @@
+#include "shardmesh/plan/lowering.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <memory>
+
+#include "shardmesh/plan/bundles.h"
+#include "shardmesh/plan/op_series.h"
+#include "shardmesh/plan/routes.h"
+
+namespace shardmesh {
+namespace {
+
+/// What equal moves share.
+struct Planned {
+  Planned(const Move& move, const Rank& rank)
+      : routes(move, rank), tilings{Tiling::of_source(move), Tiling::of_destination(move)} {}
+
+  Routes routes;
+  Tilings tilings;
+};
+
+/// Finds boxes in one local component.
+class Component {
+ public:
+  Component(const Tiling& tiling, std::int64_t position, ComponentView view, DType dtype)
+      : tiling_(&tiling),
+        base_(view.base),
+        strides_(tiling.dims.size()),
+        dims_(tiling.dims.size()) {
+    std::int64_t dense = 1;
+    for (std::size_t d = dims_.size(); d-- > 0;) {
+      dims_[d].piece = tiling.dims[d].piece_of(position);
+      strides_[d] = size_of(dtype) * (view.strides != nullptr ? (*view.strides)[d] : dense);
+      if (view.strides == nullptr) dense *= tiling.dims[d].piece_size(dims_[d].piece);
+    }
+  }
+
+  OperandRef find(std::span<const Range> box) {
+    std::int64_t offset = 0;
+    for (std::size_t d = 0; d < box.size(); ++d) {
+      Held& held = dims_[d];
+      if (box[d].start < held.range.start || box[d].start >= held.range.stop) {
+        const Partition& dim = tiling_->dims[d];
+        const std::int64_t segment = dim.segment_at(box[d].start);
+        held.range = dim.range(segment, held.piece);
+        held.local_start = dim.local_offset(segment, held.piece);
+      }
+      offset += (held.local_start + box[d].start - held.range.start) * strides_[d];
+    }
+    return {{base_, offset}, &strides_};
+  }
+
+ private:
+  /// The range of a dimension that was last asked about.
+  struct Held {
+    std::int64_t piece = 0;
+    Range range;
+    std::int64_t local_start = 0;
+  };
+
+  const Tiling* tiling_;
+  std::int32_t base_;
+  Dims strides_;
+  std::vector<Held> dims_;
+};
+
+/// Lays out each round's messages in staging memory, and turns its tasks into ops.
+class RoundBuilder {
+ public:
+  RoundBuilder(const Plan& plan, const Rank& rank, const ComponentViews& views)
+      : plan_(plan), views_(views) {
+    for (std::size_t tensor = 0; tensor < plan.num_tensors(); ++tensor) {
+      if (plan.move_index(tensor) == planned_.size()) {
+        planned_.push_back(std::make_unique<Planned>(plan.move(tensor), rank));
+      }
+    }
+  }
+
+  /// Raises `scratch_bytes` to what the round stages.
+  Round build(const std::vector<Share>& shares, std::int64_t& scratch_bytes) {
+    round_ = Round(kMaxStages);
+    bundles_.clear();
+    used_ = 0;
+    // Pieces can share a message only if two of them go the same way between the same ranks.
+    bundling_ = shares.size() > 1 ||
+                !planned_[plan_.move_index(shares[0].tensor)]->routes.has_one_piece_per_peer();
+    for (const Share& share : shares) {
+      if (bundling_) for_each_task(share, [&] { measure_bundles(); });
+    }
+    for (const Share& share : shares) {
+      for_each_task(share, [&] { lower(); });
+      flush();
+      components_.clear();
+      recent_ = {};
+    }
+    scratch_bytes = std::max(scratch_bytes, used_);
+    while (!round_.empty() && round_.back().ops.empty() && round_.back().sends.empty() &&
+           round_.back().receives.empty()) {
+      round_.pop_back();
+    }
+    return std::move(round_);
+  }
+
+ private:
+  enum Direction : bool { kReceive, kSend };
+
+  template <class Visit>
+  void for_each_task(const Share& share, Visit visit) {
+    share_ = &share;
+    move_ = &plan_.move(share.tensor);
+    current_ = planned_[plan_.move_index(share.tensor)].get();
+    for (int e = 0; e < kMaxStages; ++e)
+      wire_sizes_[e] = size_of(current_->routes.message_dtype(e));
+    for (const Task& task : current_->routes.tasks()) {
+      const auto boundary = [&](std::int64_t k) {
+        return task.part.start + cut(task.part.size(), k, share.parts, share.roomy ? kCutGrain : 1);
+      };
+      task_ = &task;
+      part_ = share.parts == 1 ? task.part : Range{boundary(share.part), boundary(share.part + 1)};
+      if (!part_.empty()) visit();
+    }
+  }
+
+  int exchange(Direction way) const { return way == kSend ? task_->stage : task_->stage - 1; }
+  DType wire(Direction way) const { return current_->routes.message_dtype(exchange(way)); }
+  std::int64_t wire_size(Direction way) const { return wire_sizes_[exchange(way)]; }
+  std::int64_t bytes(Direction way) const { return part_.size() * wire_size(way); }
+  std::int64_t alignment(Direction way) const {
+    return share_->roomy ? kStagingAlignment : wire_size(way);
+  }
+  bool is_small(Direction way) const {
+    return task_->part.size() * wire_size(way) < kOwnMessageBytes;
+  }
+
+  void measure_bundles() {
+    const auto measure = [&](Direction way, std::span<const Port> ports) {
+      for (const Port& port : ports) {
+        if (!port.is_message() || !is_small(way)) continue;
+        Bundle& b = bundles_.add(2 * exchange(way) + way, port.peer);
+        ++b.pieces;
+        b.bytes = align(b.bytes, wire_size(way)) + bytes(way);
+        b.alignment = std::max(b.alignment, static_cast<std::int32_t>(alignment(way)));
+      }
+    };
+    measure(kReceive, current_->routes.sources(*task_));
+    measure(kSend, current_->routes.sinks(*task_));
+  }
+
+  /// For a power of two.
+  static std::int64_t align(std::int64_t offset, std::int64_t alignment) {
+    return (offset + alignment - 1) & -alignment;
+  }
+
+  Address reserve(std::int64_t bytes, std::int64_t alignment) {
+    const std::int64_t offset = align(used_, alignment);
+    used_ = offset + bytes;
+    return {kScratchBase, offset};
+  }
+
+  void post(Direction way, const Message& message) {
+    Stage& stage = round_[exchange(way)];
+    (way == kSend ? stage.sends : stage.receives).push_back(message);
+  }
+
+  /// The current part's place in a bundle, unless it travels alone. Asked once for each message
+  /// port, in the order of `measure_bundles`.
+  std::optional<Address> join_bundle(Direction way, const Rank& peer) {
+    if (!bundling_ || !is_small(way)) return std::nullopt;
+    Bundle& b = bundles_.next();
+    if (b.pieces == 1) return std::nullopt;
+    if (b.filled_to < 0) {
+      b.filled_to = reserve(b.bytes, b.alignment).offset;
+      post(way, {peer, {kScratchBase, b.filled_to}, b.bytes});
+    }
+    const std::int64_t start = align(b.filled_to, wire_size(way));
+    b.filled_to = start + bytes(way);
+    return Address{kScratchBase, start};
+  }
+
+  /// The view of the whole box under which the current part starts at `address`.
+  OperandRef message_view(Address address, Direction way) {
+    Dims& strides = message_strides_[exchange(way)];
+    if (strides.empty()) {
+      strides = dense_strides(extent_);
+      for (std::int64_t& stride : strides) stride *= wire_size(way);
+    }
+    address.offset -= part_.start * wire_size(way);
+    return {address, &strides};
+  }
+
+  OperandRef component_view(SideIndex side, std::int32_t position) {
+    auto& [known, component] = recent_[side];
+    if (component == nullptr || known != position) {
+      auto found = components_.find({side, position});
+      if (found == components_.end()) {
+        const ComponentView view =
+            views_ ? views_(share_->tensor, side, position) : ComponentView{1 + side, nullptr};
+        found = components_
+                    .try_emplace({side, position}, current_->tilings[side], position, view,
+                                 (side == kFrom ? move_->from : move_->to).dtype)
+                    .first;
+      }
+      recent_[side] = {position, &found->second};
+    }
+    return component->find(current_->routes.box(*task_));
+  }
+
+  std::optional<Address> contiguous(const OperandRef& operand, DType dtype) const {
+    return contiguous_part(extent_, operand.address, *operand.strides, dtype, part_);
+  }
+
+  /// The first destination in which the current part is contiguous, and where.
+  auto contiguous_destination() {
+    for (auto operand = op_.destinations.begin(); operand != op_.destinations.end(); ++operand) {
+      if (const auto at = contiguous(*operand, op_.to)) return std::pair(operand, at);
+    }
+    return std::pair(op_.destinations.end(), std::optional<Address>());
+  }
+
+  /// Adds a received source. A lone one may arrive straight in a destination, which then serves as
+  /// the source for the others.
+  void receive(const Rank& peer) {
+    std::optional<Address> address = join_bundle(kReceive, peer);
+    if (!address) {
+      if (task_->num_sources == 1 && op_.from == op_.to) {
+        const auto found = contiguous_destination();
+        address = found.second;
+        if (address) op_.destinations.erase(found.first);
+      }
+      if (!address) address = reserve(bytes(kReceive), alignment(kReceive));
+      post(kReceive, {peer, *address, bytes(kReceive)});
+    }
+    op_.sources.push_back(message_view(*address, kReceive));
+  }
+
+  /// Where the current part will lie as a message once the op has run, if anywhere.
+  std::optional<Address> sendable_in_place() {
+    if (op_.sources.size() == 1 && op_.from == wire(kSend)) {
+      if (const auto at = contiguous(op_.sources[0], op_.from)) return at;
+    }
+    return op_.to == wire(kSend) ? contiguous_destination().second : std::nullopt;
+  }
+
+  /// Posts the task's sends, and notes the staging views that must be written for them.
+  void send() {
+    staged_.clear();
+    std::optional<Address> alone;
+    for (const Port& port : current_->routes.sinks(*task_)) {
+      if (!port.is_message()) continue;
+      if (const auto address = join_bundle(kSend, port.peer)) {
+        staged_.push_back(message_view(*address, kSend));
+        continue;
+      }
+      if (!alone) alone = sendable_in_place();
+      if (!alone) {
+        alone = reserve(bytes(kSend), alignment(kSend));
+        staged_.push_back(message_view(*alone, kSend));
+      }
+      post(kSend, {port.peer, *alone, bytes(kSend)});
+    }
+  }
+
+  /// Lets go of everything that the ops so far point to.
+  void flush() {
+    for (OpSeries& series : series_) series.flush();
+    for (Dims& strides : message_strides_) strides.clear();
+  }
+
+  void lower() {
+    const Routes& routes = current_->routes;
+    const std::span<const Range> box = routes.box(*task_);
+    if (!std::ranges::equal(box, extent_, {}, &Range::size)) {
+      flush();
+      extent_.clear();
+      for (const Range& range : box) extent_.push_back(range.size());
+    }
+    const Side& read = task_->num_sources == 0 ? move_->to : move_->from;
+    op_.extent = &extent_;
+    op_.part = part_;
+    op_.from = task_->stage > 0 ? wire(kReceive) : read.dtype;
+    op_.to = move_->to.dtype;
+    op_.reduction = read.layout.partial().reduction;
+    op_.sources.clear();
+    op_.destinations.clear();
+    for (const Port& port : routes.sinks(*task_)) {
+      if (!port.is_message()) op_.destinations.push_back(component_view(kTo, port.position));
+    }
+    for (const Port& port : routes.sources(*task_)) {
+      if (port.is_message()) {
+        receive(port.peer);
+      } else {
+        op_.sources.push_back(component_view(kFrom, port.position));
+      }
+    }
+    send();
+
+    // Messages in another dtype than the result's take an op of their own.
+    const bool apart = !staged_.empty() && wire(kSend) != op_.to;
+    if (!apart) {
+      for (const OperandRef& operand : staged_) op_.destinations.push_back(operand);
+    }
+    std::vector<BoxOp>& ops = round_[task_->stage].ops;
+    if (!op_.destinations.empty()) series_[0].add(op_, ops);
+    if (apart) {
+      op_.destinations.swap(staged_);
+      op_.to = wire(kSend);
+      series_[1].add(op_, ops);
+    }
+  }
+
+  const Plan& plan_;
+  const ComponentViews& views_;
+  std::vector<std::unique_ptr<Planned>> planned_;
+
+  // Of the current round.
+  Round round_;
+  bool bundling_ = false;
+  Bundles bundles_;
+  std::int64_t used_ = 0;
+
+  // Of the current share.
+  const Share* share_ = nullptr;
+  const Move* move_ = nullptr;
+  const Planned* current_ = nullptr;
+  std::array<std::int64_t, kMaxStages> wire_sizes_{};
+  std::map<std::pair<SideIndex, std::int32_t>, Component> components_;
+  std::array<std::pair<std::int32_t, Component*>, 2> recent_{};
+  std::array<OpSeries, 2> series_;
+
+  // Of the current task.
+  const Task* task_ = nullptr;
+  Range part_;
+  Dims extent_;
+  std::array<Dims, kMaxStages> message_strides_;  // By exchange; empty until they are needed.
+  OpSketch op_;
+  std::vector<OperandRef> staged_;
+};
+
+}  // namespace
+
+Schedule lower_routes(const Plan& plan, const Rank& rank, const ComponentViews& views) {
+  RoundBuilder builder(plan, rank, views);
+  Schedule schedule{.lanes = plan.rounds().lanes()};
+  for (std::int64_t r = 0; r < plan.rounds().size(); ++r) {
+    schedule.rounds.push_back(builder.build(plan.rounds()[r], schedule.scratch_bytes));
+  }
+  return schedule;
+}
+
+}  // namespace shardmesh
