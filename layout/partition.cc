@@ -1,6 +1,7 @@
 #include "shardmesh/layout/partition.h"
 
 #include <algorithm>
+#include <map>
 
 namespace shardmesh {
 namespace {
@@ -28,6 +29,11 @@ Partition::Partition(const Mesh& mesh, const Split& split, std::int64_t size)
   if (!split.sizes.empty()) piece_starts_ = starts_of(split.sizes);
   for (const std::string& axis : split.axes) axes_.add(mesh, mesh.axis_index(axis));
   pieces_ = axes_.size();
+  constexpr std::int64_t kFewSegments = 8;
+  if (num_segments() <= kFewSegments) return;
+  std::map<std::int64_t, Dims> by_size;
+  for (std::int64_t s = 0; s < num_segments(); ++s) by_size[segment(s).size()].push_back(s);
+  for (auto& entry : by_size) alike_.push_back(std::move(entry.second));
 }
 
 std::int64_t Partition::num_blocks(std::int64_t s) const {
@@ -67,7 +73,15 @@ Range Partition::range(std::int64_t s, std::int64_t piece) const {
 
 std::int64_t Partition::local_offset(std::int64_t s, std::int64_t piece) const {
   std::int64_t offset = 0;
-  for (std::int64_t earlier = 0; earlier < s; ++earlier) offset += range(earlier, piece).size();
+  if (s <= std::ssize(alike_) || alike_.empty()) {
+    for (std::int64_t earlier = 0; earlier < s; ++earlier) offset += range(earlier, piece).size();
+    return offset;
+  }
+  // Segments of equal size are cut alike.
+  for (const Dims& group : alike_) {
+    const std::int64_t earlier = std::lower_bound(group.begin(), group.end(), s) - group.begin();
+    offset += earlier * range(group[0], piece).size();
+  }
   return offset;
 }
 

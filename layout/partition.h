@@ -56,7 +56,8 @@ class Partition {
   std::int64_t block_;
   bool repeat_;
   Dims segment_starts_;
-  Dims piece_starts_;  // Only for explicit sizes.
+  Dims piece_starts_;        // Only for explicit sizes.
+  std::vector<Dims> alike_;  // Only for many segments: their numbers, in groups of equal size.
 };
 
 }  // namespace shardmesh
