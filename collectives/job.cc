@@ -183,8 +183,18 @@ Job::Job(const JobOptions& given) {
 
 Job::~Job() = default;
 
-Transport& Job::host_transport(const std::vector<std::int32_t>& members) const {
+void Job::check_usable() const {
+  if (inherited()) {
+    fail(
+        "a process forked from {} is not one of the job's ranks, so it cannot communicate; make "
+        "the call in the parent",
+        rank_name(topology(), topology().self));
+  }
   monitor_->check();
+}
+
+Transport& Job::host_transport(const std::vector<std::int32_t>& members) const {
+  check_usable();
   if (mpi_ && in_mpi_world_[members.front()] && in_mpi_world_[members.back()]) return *mpi_;
   if (through_store_) return *through_store_;
   fail<Unavailable>(
@@ -193,7 +203,7 @@ Transport& Job::host_transport(const std::vector<std::int32_t>& members) const {
 }
 
 Transport& Job::gpu_transport() const {
-  monitor_->check();
+  check_usable();
   if (!nccl_) {
     fail<Unavailable>("NCCL does not join this job's processes: {}",
                       gpu_support().num_gpus == 0 ? gpu_support().problem : "rank 0 has no GPU");

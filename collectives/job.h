@@ -2,12 +2,12 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "shardmesh/collectives/job_options.h"
 #include "shardmesh/collectives/monitor.h"
 #include "shardmesh/collectives/transport.h"
+#include "shardmesh/core/fork.h"
 
 namespace shardmesh {
 
@@ -29,9 +29,11 @@ class Job {
   Monitor& monitor() const { return *monitor_; }
   /// The one physical GPU that a process of a job of several uses.
   int gpu() const { return gpu_; }
+  /// Whether this is a forked child, which has the job's memory but is not one of its ranks.
+  bool inherited() const { return fork_count_ != fork_count(); }
 
-  /// Held from an operation's announcement to its last transport call.
-  std::mutex& mutex() { return mutex_; }
+  /// Held while asking for a transport or using one, and from an operation's announcement on.
+  LongMutex& mutex() { return mutex_; }
   /// MPI if it joins all of `members`, or else the store. Throws Unavailable if there is neither.
   Transport& host_transport(const std::vector<std::int32_t>& members) const;
   Transport& gpu_transport() const;
@@ -40,9 +42,12 @@ class Job {
   void leave();
 
  private:
+  void check_usable() const;
+
   std::shared_ptr<Monitor> monitor_;
   int gpu_ = 0;
-  std::mutex mutex_;
+  std::uint32_t fork_count_ = fork_count();
+  LongMutex mutex_;
   std::vector<bool> in_mpi_world_;
   std::unique_ptr<Transport> mpi_;
   std::unique_ptr<Transport> through_store_;

@@ -1,7 +1,5 @@
 #include "shardmesh/device/cluster.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdio>
 #include <numeric>
@@ -17,12 +15,11 @@ namespace shardmesh {
 namespace {
 
 struct State {
-  std::mutex changing;  // Held throughout initialize, shutdown and the setters.
-  std::mutex mutex;
+  LongMutex changing;  // Held throughout initialize, shutdown and the setters.
+  ShortMutex mutex;
   std::shared_ptr<const World> world = std::make_shared<const World>(
       nullptr, environment_count("SHARDMESH_LOGICAL_GPUS").value_or(0),
       environment_count("SHARDMESH_NCCL_SELF_SEND").value_or(0) != 0);
-  pid_t owner = 0;
 
   static State& get() {
     static auto* const instance = new State;  // Used at exit.
@@ -107,12 +104,19 @@ void initialize(const JobOptions& options) {
   State& state = State::get();
   const std::lock_guard changing(state.changing);
   const auto world = World::current();
-  if (world->session()) fail("initialize: the job has already started; call shutdown first");
+  if (world->session()) {
+    fail("initialize: the job has already started; {}",
+         world->session()->inherited() ? "a forked process cannot leave it, so spawn one instead"
+                                       : "call shutdown first");
+  }
   state.replace(std::make_shared<Job>(options), world->logical_gpus(), world->self_send());
-  state.owner = getpid();
   // Registered anew each time, so that it runs before the handlers of CUDA and MPI.
   std::atexit([] {
-    if (const auto failure = shutdown()) fmt::print(stderr, "shardmesh: {}\n", *failure);
+    try {
+      if (const auto failure = shutdown()) fmt::print(stderr, "shardmesh: {}\n", *failure);
+    } catch (const Error& error) {
+      fmt::print(stderr, "shardmesh: {}\n", error.what());
+    }
   });
 }
 
@@ -120,10 +124,10 @@ std::optional<std::string> shutdown() {
   State& state = State::get();
   const std::lock_guard changing(state.changing);
   const auto world = World::current();
-  // A forked child has the job's memory, but is not one of its ranks.
-  if (!world->session() || state.owner != getpid()) return std::nullopt;
+  if (!world->session() || world->session()->inherited()) return std::nullopt;
   std::optional<std::string> failure;
   if (Job* job = world->job()) {
+    job->mutex().check_not_held();
     failure = job->monitor().unreported_failure();
     try {
       if (!job->monitor().failed()) world->synchronize();

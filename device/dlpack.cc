@@ -100,7 +100,8 @@ Tensor from_managed(void* managed, Abi abi, Stream stream, Mutability least) {
   }
   TensorForm form{Dims(view.shape, view.shape + view.rank), {}, memory_of(view), least};
   if (view.strides != nullptr) form.strides.assign(view.strides, view.strides + view.rank);
-  if (versioned != nullptr && (versioned->flags & kReadOnlyFlag) != 0 &&
+  // A write to a copy would never reach the caller's array.
+  if (versioned != nullptr && (versioned->flags & (kReadOnlyFlag | kCopiedFlag)) != 0 &&
       least == Mutability::kWritable) {
     form.mutability = Mutability::kReadOnly;
   }

@@ -130,7 +130,8 @@ Executable::Executable(std::shared_ptr<const World> world, std::string operation
   Plan plan(moves, options, name_);
   find_members(plan);
   if (plan.native() && operation_) {
-    const Job& job = *world_->job();
+    Job& job = *world_->job();
+    const std::lock_guard lock(job.mutex());
     const Transport& transport =
         carrier_.is_gpu() ? job.gpu_transport() : job.host_transport(group_);
     if (!transport.has_collectives()) {
@@ -157,6 +158,7 @@ void Executable::find_members(const Plan& plan) {
   }
   if (goes_by_gpu(topology, plan.ranks())) carrier_ = Memory::gpu(world_->job()->gpu());
   // Refuses a missing transport now, before any rank sends.
+  const std::lock_guard lock(world_->job()->mutex());
   carrier_.is_gpu() ? world_->job()->gpu_transport() : world_->job()->host_transport(members);
   memories_.push_back(carrier_);
   group_ = members;
@@ -254,10 +256,18 @@ void Executable::compile(Binding& binding, Pointers pointers) {
 void Executable::run(Binding& binding, Resources& resources, const Queues& queues) const {
   const ProfilerRange range = trace_.run();
   resources.bytes_written += bytes_written_;
-  if (operation_) return run_in_job(binding, resources, queues);
+  try {
+    operation_ ? run_in_job(binding, resources, queues) : run_alone(binding, resources, queues);
+  } catch (...) {
+    queues.mark();  // The buffers now know their earlier uses only through these queues.
+    throw;
+  }
+}
+
+void Executable::run_alone(Binding& binding, Resources& resources, const Queues& queues) const {
   RunContext context{*world_, resources, binding.bases, binding.scratch_bases, nullptr, {}};
   if (group_.empty()) return run_steps(context, binding, queues);
-  static std::mutex turn;
+  static LongMutex turn;
   const std::lock_guard lock(turn);
   context.transport = &nccl::local_transport();
   context.transport->begin({}, group_);
@@ -272,17 +282,20 @@ void Executable::run_in_job(Binding& binding, Resources& resources, const Queues
       carrier_.is_gpu() ? job.gpu_transport() : job.host_transport(operation_->members);
   // A captured graph replays with no host call, so it cannot be counted in the order of calls.
   if (!queues.capturing()) job.monitor().announce(operation_, transport.confirms());
-  if (!group_.empty() || !carrier_.is_gpu()) transport.begin(*operation_, group_);
-  try {
-    run_steps({*world_, resources, binding.bases, binding.scratch_bases, &transport, carrier_},
-              binding, queues);
-  } catch (...) {
-    if (!carrier_.is_gpu()) {
-      for (Buffer* buffer : binding.read) buffer->abandon();
-      for (Buffer* buffer : binding.written) buffer->abandon();
+  // The job fails before the lock is let go, or another thread would use a transport in mid-call.
+  or_fail_job([&] {
+    if (!group_.empty() || !carrier_.is_gpu()) transport.begin(*operation_, group_);
+    try {
+      run_steps({*world_, resources, binding.bases, binding.scratch_bases, &transport, carrier_},
+                binding, queues);
+    } catch (...) {
+      if (!carrier_.is_gpu()) {
+        for (Buffer* buffer : binding.read) buffer->abandon();
+        for (Buffer* buffer : binding.written) buffer->abandon();
+      }
+      throw;
     }
-    throw;
-  }
+  });
   // Results on the host can be read at once, so they must be known to be right.
   if (carrier_.is_gpu() && memories_.size() > 1) job.monitor().await_verdict();
 }
@@ -292,10 +305,6 @@ void Executable::run_steps(const RunContext& context, Binding& binding,
   // Odd rounds go on a second stream, where their packing overlaps the even rounds' exchange.
   const std::optional<Queues> side =
       two_lanes_ && !queues.capturing() ? std::optional(queues.fork()) : std::nullopt;
-  const auto finish = [&] {
-    if (side) queues.join(*side);
-    queues.mark();
-  };
   try {
     for (const Step& step : steps_) {
       const Queues& lane = side && step.lane == 1 ? *side : queues;
@@ -307,14 +316,15 @@ void Executable::run_steps(const RunContext& context, Binding& binding,
       step.exchange.run(context, lane);
     }
   } catch (...) {
-    finish();  // Buffers must still know of the work that was queued.
+    if (side) queues.join(*side);
     throw;
   }
-  finish();
+  if (side) queues.join(*side);
+  queues.mark();
 }
 
 void Executable::fail_job(const std::exception& error) const {
-  if (!operation_) return;
+  if (!operation_ || world_->job()->inherited()) return;
   Job& job = *world_->job();
   const std::string_view what = error.what();
   job.monitor().fail({Failure::Kind::kOther,

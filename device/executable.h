@@ -79,6 +79,7 @@ class Executable {
   void find_members(const Plan& plan);
   void lay_out(const Plan& plan, const ComponentViews& views);
   void run_steps(const RunContext& context, Binding& binding, const Queues& queues) const;
+  void run_alone(Binding& binding, Resources& resources, const Queues& queues) const;
   void run_in_job(Binding& binding, Resources& resources, const Queues& queues) const;
   void fail_job(const std::exception& error) const;
 

@@ -3,12 +3,12 @@
 #include <cstdint>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "shardmesh/core/fork.h"
 #include "shardmesh/device/request.h"
 
 namespace shardmesh {
@@ -57,7 +57,7 @@ class PlanCache {
 
   std::int64_t most_plans_;
   std::int64_t most_bytes_;
-  mutable std::mutex mutex_;
+  mutable ShortMutex mutex_;
   std::list<Entry> by_age_;
   std::unordered_map<std::uint64_t, std::list<Entry>::iterator> by_hash_;
   std::int64_t bytes_ = 0;

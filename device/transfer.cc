@@ -18,7 +18,7 @@ struct Transfer::State {
   std::unique_ptr<Executable> executable;
   Binding binding;
 
-  std::mutex mutex;
+  LongMutex mutex;
   // As of the last ordinary run.
   std::optional<Queues> queues;
   std::uint64_t buffer_changes = 0;
@@ -59,7 +59,9 @@ void Transfer::run(const Streams& streams) {
   }
   s.executable->or_fail_job([&] {
     // A repeated run need not visit thousands of buffers to learn that nothing has changed.
-    if (!capturing && (s.queues != queues || s.buffer_changes != Buffer::changes())) {
+    if (capturing) {
+      s.binding.use(queues);
+    } else if (s.queues != queues || s.buffer_changes != Buffer::changes()) {
       s.buffer_changes = Buffer::changes();
       s.binding.use(queues);
       s.queues = queues;

@@ -99,7 +99,7 @@ void World::synchronize() const {
 }
 
 void World::await_verdict() const {
-  if (job() != nullptr) job_->monitor().await_verdict();
+  if (job() != nullptr && !job_->inherited()) job_->monitor().await_verdict();
 }
 
 }  // namespace shardmesh

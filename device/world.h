@@ -1,12 +1,12 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
 #include "shardmesh/collectives/job.h"
+#include "shardmesh/core/fork.h"
 #include "shardmesh/plan/placement.h"
 #include "shardmesh/runtime/backend.h"
 
@@ -56,7 +56,7 @@ class World {
   std::shared_ptr<Job> job_;
   int logical_gpus_;
   bool self_send_;
-  mutable std::mutex mutex_;
+  mutable ShortMutex mutex_;
   mutable std::unordered_map<Mesh, std::shared_ptr<const BoundMesh>> meshes_;
   mutable std::int64_t bound_positions_ = 0;
 };

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/fork.h"
 #include "shardmesh/runtime/cpu/cpu_backend.h"
 #include "shardmesh/runtime/gpu.h"
 
@@ -13,6 +14,7 @@ namespace {
 
 // Never destroyed: tensors may outlive static destructors, and CUDA may be gone by then.
 std::array<std::atomic<Backend*>, kMostGpus> gpu_backends;
+std::atomic<std::uint32_t> forks_at_start{0};
 
 Backend& start_gpu(int ordinal) {
   const GpuSupport& support = gpu_support();
@@ -23,7 +25,10 @@ Backend& start_gpu(int ordinal) {
   }
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  if (gpu_backends[ordinal] == nullptr) gpu_backends[ordinal] = make_gpu_backend(ordinal).release();
+  if (gpu_backends[ordinal] == nullptr) {
+    gpu_backends[ordinal] = make_gpu_backend(ordinal).release();
+    forks_at_start = fork_count();
+  }
   return *gpu_backends[ordinal];
 }
 
@@ -39,6 +44,7 @@ Backend& backend(Memory memory) {
 
 std::vector<Backend*> started_backends() {
   std::vector<Backend*> started = {&cpu_backend()};
+  if (forks_at_start != fork_count()) return started;
   for (const auto& gpu : gpu_backends) {
     if (gpu != nullptr) started.push_back(gpu);
   }

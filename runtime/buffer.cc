@@ -1,5 +1,7 @@
 #include "shardmesh/runtime/buffer.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
 #include <list>
@@ -45,7 +47,11 @@ struct Buffer::Graveyard {
   std::atomic<bool> occupied{false};
 
   static Graveyard& get() {
-    static auto* const instance = new Graveyard;  // Buffers may outlive static destructors.
+    static Graveyard* instance = [] {  // Never freed: buffers may outlive static destructors.
+      // A forked child has none of the work that the graves wait for.
+      pthread_atfork(nullptr, nullptr, [] { instance = new Graveyard; });
+      return new Graveyard;
+    }();
     return *instance;
   }
 
@@ -100,6 +106,7 @@ Buffer::~Buffer() {
     Graveyard::get().abandoned.push_back(std::move(block_));
     return;
   }
+  if (borrower_ && borrower_ != writer_) readers_.push_back(std::move(borrower_));
   // An allocator orders reuse after the work on the block's own stream.
   const auto settled = [&](const QueuePtr& queue) {
     return !queue || (block_.allocator && queue->stream().id == block_.stream.id) || queue->idle();
@@ -116,16 +123,26 @@ Buffer::~Buffer() {
 }
 
 void Buffer::use(const QueuePtr& queue, Access access) {
-  if (!queue || queue->capturing()) return;
+  if (!queue) return;
   const std::lock_guard lock(mutex_);
+  if (queue->capturing()) {
+    lent_ = true;  // The graph's replays may be on any stream.
+    return;
+  }
   if (writer_ == queue && (access == Access::kRead || readers_.empty())) return;
-  if (access == Access::kRead && std::count(readers_.begin(), readers_.end(), queue) > 0) return;
+  if (const auto known = std::find(readers_.begin(), readers_.end(), queue);
+      access == Access::kRead && known != readers_.end()) {
+    std::rotate(known, known + 1, readers_.end());
+    return;
+  }
   ++change_count;
   if (writer_ && writer_ != queue) queue->wait_for(*writer_);
   if (access == Access::kRead) {
-    // Streams come and go, so forget those that are done.
-    constexpr std::size_t kFewReaders = 16;
-    if (readers_.size() >= kFewReaders) std::erase_if(readers_, [](auto& r) { return r->idle(); });
+    // Streams come and go, so forget those that are done. A recent one may only look so, because
+    // another thread has yet to queue its work and mark it.
+    constexpr std::ptrdiff_t kRecent = 256;
+    const auto old = readers_.end() - std::min(kRecent, std::ssize(readers_));
+    readers_.erase(std::remove_if(readers_.begin(), old, [](auto& r) { return r->idle(); }), old);
     readers_.push_back(queue);
     return;
   }
@@ -143,6 +160,7 @@ void Buffer::lend(const QueuePtr& queue) {
   // The default stream always exists, so its later work can be waited for like the library's own.
   const bool covered = queue->stream().stream == Stream{};
   const std::lock_guard lock(mutex_);
+  if (covered) borrower_ = queue;
   lent_ = lent_ || !covered;
 }
 

@@ -63,7 +63,8 @@ class Buffer {
   std::mutex mutex_;
   QueuePtr writer_;
   std::vector<QueuePtr> readers_;  // Since the last write, on other streams than the writer's.
-  bool lent_ = false;
+  QueuePtr borrower_;              // The default stream, once the memory is lent to it.
+  bool lent_ = false;              // To any other stream, or to a graph.
   bool abandoned_ = false;
 };
 

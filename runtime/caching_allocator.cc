@@ -86,6 +86,12 @@ void CachingAllocator::trim(std::int64_t limit) {
   for (const Block& block : evicted) backend(block.key.memory).free(block.pointer);
 }
 
+void CachingAllocator::empty_cache() {
+  trim(0);
+  const std::lock_guard lock(mutex_);
+  most_in_use_ = stats_.bytes_in_use;
+}
+
 AllocatorStats CachingAllocator::stats() const {
   const std::lock_guard lock(mutex_);
   return stats_;

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <list>
 #include <map>
-#include <mutex>
 
+#include "shardmesh/core/fork.h"
 #include "shardmesh/runtime/allocator.h"
 
 namespace shardmesh {
@@ -32,8 +32,8 @@ class CachingAllocator final : public Allocator {
   void deallocate(void* block, Memory memory, std::int64_t bytes,
                   AllocationStream stream) noexcept override;
 
-  /// Returns every cached block to the system.
-  void empty_cache() { trim(0); }
+  /// Returns every cached block to the system, and forgets the most that was in use.
+  void empty_cache();
   AllocatorStats stats() const;
   void reset_peak();
 
@@ -52,7 +52,7 @@ class CachingAllocator final : public Allocator {
   void count_use(std::int64_t bytes);
   void trim(std::int64_t limit);
 
-  mutable std::mutex mutex_;
+  mutable ShortMutex mutex_;
   std::list<Block> by_age_;
   std::multimap<Key, std::list<Block>::iterator> by_key_;
   AllocatorStats stats_;

@@ -25,6 +25,7 @@ class Uploader {
     for (const auto part : parts) bytes.insert(bytes.end(), part.begin(), part.end());
     auto buffer = std::make_unique<Buffer>(Memory::gpu(ordinal_), bytes.size(), tables_, queue_);
     const DeviceScope scope(ordinal_);
+    const OutsideCapture outside;
     check(cudaMemcpyAsync(buffer->data(), bytes.data(), bytes.size(), cudaMemcpyHostToDevice,
                           queue_->handle()),
           "cudaMemcpyAsync");
@@ -118,6 +119,7 @@ class CudaBackend final : public Backend {
 
   void* allocate(std::int64_t bytes) override {
     const DeviceScope scope(ordinal_);
+    const OutsideCapture outside;
     void* block = nullptr;
     const cudaError_t status = cudaMalloc(&block, bytes);
     if (status != cudaErrorMemoryAllocation) check(status, "cudaMalloc");

@@ -115,6 +115,54 @@ def test_memory_lent_to_another_stream_is_not_reused_early(torch, layouts):
     assert torch.equal(seen, ones)
 
 
+def test_memory_lent_to_the_default_stream_stays_lent_after_a_write_elsewhere(torch, layouts):
+    own = torch.cuda.Stream()
+    ones, twos = [sm.full(SHAPE, value, "float32", layouts[0]) for value in (1, 2)]
+    sm.empty_cache()
+    tensor = sm.relayout(ones, layouts[0], stream=own)
+    view = torch.from_dlpack(sm.unpack(tensor)[0])
+    seen = view.clone().zero_()
+    sm.relayout(ones, out=tensor, stream=own)
+    sm.relayout(twos, layouts[0], stream=own)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(600_000_000)
+    seen.copy_(view)
+    del tensor, view
+    sm.relayout(twos, layouts[0], stream=own)
+    assert (seen.cpu() == 1).all()
+
+
+def test_a_transfer_dropped_during_a_replay_keeps_its_memory_until_the_end(torch, layouts):
+    ones = sm.ones(SHAPE, "float32", layouts[0])
+    sm.empty_cache()
+    out = sm.empty(SHAPE, "float32", layouts[1])
+    transfer = sm.Transfer(sm.relayout(ones, layouts[0]), out)
+    transfer.run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        transfer.run(stream=torch.cuda.current_stream())
+    with torch.cuda.stream(lagging_stream(torch)):
+        graph.replay()
+    del transfer
+    sm.full(SHAPE, 2, "float32", layouts[0])
+    torch.cuda.synchronize()
+    assert (out.numpy() == 1).all()
+
+
+def test_a_first_call_on_another_stream_leaves_a_capture_intact(torch, layouts):
+    other, counter = torch.cuda.Stream(), torch.zeros(1, device="cuda").add_(0)
+    ones = sm.relayout(sm.ones(SHAPE, "float32", layouts[0]), layouts[0], stream=other)
+    gc.collect()
+    sm.empty_cache()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        counter.add_(1)
+        result = sm.relayout(ones, layouts[1], stream=other)
+    graph.replay()
+    assert counter.item() == 1
+    assert (result.numpy() == 1).all()
+
+
 def test_a_borrowed_array_is_let_go_once_the_work_is_done(torch, layouts):
     cupy = pytest.importorskip("cupy")
     whole = cupy.ones(SHAPE, dtype="float32")
