@@ -11,14 +11,13 @@
 
 #include "shardmesh/device/options.h"
 #include "shardmesh/device/tensor.h"
+#include "shardmesh/pybind/gil.h"
 
 /// What the binding files share. All of it needs the GIL unless it says otherwise.
 namespace shardmesh::python {
 
 namespace py = pybind11;
 using namespace py::literals;  // NOLINT(google-build-using-namespace): "name"_a.
-
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // One for each file.
 void bind_values(py::module_& module);
@@ -59,12 +58,5 @@ std::shared_ptr<py::object> keep(py::object object);
 Tensor to_tensor(py::handle array, const Streams& streams, std::string_view operation);
 /// A NumPy view of a tensor in host memory.
 py::object to_numpy(const Tensor& tensor);
-
-/// Runs `work` with the GIL released.
-template <class Work>
-auto without_gil(Work work) {
-  const py::gil_scoped_release released;
-  return work();
-}
 
 }  // namespace shardmesh::python

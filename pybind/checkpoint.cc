@@ -28,7 +28,7 @@ CheckpointOptions to_options(py::handle dtype, py::handle stream, py::handle pro
     refuse_type(progress, "progress", "True, False, or a function of (done, total)");
   }
   options.on_progress = [progress](std::int64_t done, std::int64_t total) {
-    const py::gil_scoped_acquire gil;
+    const HeldGil gil;
     progress(done, total);
   };
   return options;

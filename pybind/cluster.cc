@@ -36,7 +36,7 @@ class TorchStore final : public Store {
 
   template <class Call>
   static std::invoke_result_t<Call> call(Call make) {
-    const py::gil_scoped_acquire gil;
+    const HeldGil gil;
     try {
       return make();
     } catch (const py::error_already_set& error) {
@@ -69,12 +69,12 @@ void start(double timeout, std::optional<int> rank, std::optional<int> size,
   if (!store.is_none())
     options.store = std::make_shared<TorchStore>(launch.attr("own_connection")(store));
   options.launcher_store = [&]() -> std::shared_ptr<Store> {
-    const py::gil_scoped_acquire gil;
+    const HeldGil gil;
     return std::make_shared<TorchStore>(launch.attr("torch_store")(timeout));
   };
   if (!all_gather.is_none()) {
     options.all_gather = [&](const std::string& bytes) {
-      const py::gil_scoped_acquire gil;
+      const HeldGil gil;
       return all_gather(py::bytes(bytes)).cast<std::vector<std::string>>();
     };
   }

@@ -43,7 +43,7 @@ ShardReader to_reader(py::handle callback, const Streams& streams) {
   }
   return [kept = keep(py::reinterpret_borrow<py::object>(callback)),
           streams](const ShardRanges& ranges) {
-    const py::gil_scoped_acquire gil;
+    const HeldGil gil;
     return to_tensor((*kept)(to_list(ranges)), streams, "from_callback");
   };
 }
@@ -146,7 +146,7 @@ py::object make_normal(py::handle shape, py::handle dtype, MaybeLayout layout, p
 
 template <class Call>
 auto passing_interrupts(const Call& call) {
-  const py::gil_scoped_acquire gil;
+  const HeldGil gil;
   try {
     return call();
   } catch (const py::error_already_set& error) {

@@ -83,7 +83,7 @@ class BorrowedAllocator final : public Allocator {
   explicit BorrowedAllocator(py::object allocate) : allocate_(keep(std::move(allocate))) {}
 
   void* allocate(Memory memory, std::int64_t bytes, AllocationStream /*stream*/) override {
-    const py::gil_scoped_acquire gil;
+    const HeldGil gil;
     const py::tuple block =
         (*allocate_)(bytes, memory.is_gpu() ? std::optional(memory.ordinal) : std::nullopt);
     // NOLINTNEXTLINE(performance-no-int-to-ptr)

@@ -120,7 +120,7 @@ std::vector<DTensor> map_arrays(const py::function& function, const py::tuple& a
   const Rule parsed =
       Rule::parse(rule, parse_reduction(reduce), to_names(whole, "map_shards: whole"));
   const auto on_shard = [&](const std::vector<Tensor>& shards) {
-    const py::gil_scoped_acquire gil;
+    const HeldGil gil;
     std::vector<Tensor> results;
     for (const py::handle result : function(py::cast(shards, py::return_value_policy::copy))) {
       results.push_back(to_tensor(result, {}, "map_shards: the function's result"));

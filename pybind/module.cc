@@ -2,20 +2,11 @@
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
-#include "shardmesh/core/wait.h"
 #include "shardmesh/pybind/bindings.h"
 #include "shardmesh/pybind/kernel_values.h"
 
 namespace shardmesh::python {
 namespace {
-
-unsigned long main_thread = 0;
-
-void check_signals() {
-  if (PyThread_get_thread_ident() != main_thread || Py_IsInitialized() == 0) return;
-  const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
 
 py::str to_text(const std::string& bytes) {
   return py::reinterpret_steal<py::str>(
@@ -84,6 +75,21 @@ Stream to_stream(py::handle value) {
     fail("stream: {} is not a CUDA stream's handle; pass the framework's stream object", address);
   }
   return {reinterpret_cast<void*>(address)};  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// Pickle's protocols 0 and 1 would make an instance of pybind11's base class, which aborts.
+void pickle_by_protocol_two(const py::handle module) {
+  const py::handle base = py::type::of<Tensor>().attr("__base__");
+  const py::handle object(reinterpret_cast<PyObject*>(&PyBaseObject_Type));
+  const auto reduce = [object](py::handle self, int protocol) {
+    return object.attr("__reduce_ex__")(self, std::max(protocol, 2));
+  };
+  for (const py::handle value : module.attr("__dict__").attr("values")()) {
+    if (PyType_Check(value.ptr()) && PyObject_IsSubclass(value.ptr(), base.ptr()) == 1) {
+      value.attr("__reduce_ex__") =
+          py::cpp_function(reduce, py::name("__reduce_ex__"), py::is_method(value));
+    }
+  }
 }
 
 }  // namespace
@@ -166,7 +172,7 @@ py::tuple to_tuple(const Dims& dims) {
 std::shared_ptr<py::object> keep(py::object object) {
   return {new py::object(std::move(object)), [](py::object* kept) {
             if (Py_IsInitialized() == 0) kept->release();
-            const auto gil = *kept ? std::make_unique<py::gil_scoped_acquire>() : nullptr;
+            const auto gil = *kept ? std::make_unique<HeldGil>() : nullptr;
             delete kept;
           }};
 }
@@ -175,9 +181,7 @@ PYBIND11_MODULE(_core, module) {
   module.doc() = "The C++ library behind shardmesh.";
   module.attr("__version__") = SHARDMESH_VERSION;
   py::register_local_exception_translator(translate);
-  main_thread =
-      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
-  set_interrupt_check(check_signals);
+  watch_interpreter();
 
   bind_values(module);
   bind_plan(module);
@@ -189,6 +193,7 @@ PYBIND11_MODULE(_core, module) {
   bind_interop(module);
   bind_triton(module);
   bind_kernel_packages(module);
+  pickle_by_protocol_two(module);
 }
 
 }  // namespace shardmesh::python

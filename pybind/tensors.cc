@@ -49,7 +49,7 @@ Tensor from_numpy(const py::array& array) {
 
 py::capsule to_capsule(const Tensor& tensor, py::handle stream, py::handle max_version,
                        py::handle dl_device, std::optional<bool> copy) {
-  const bool versioned = !max_version.is_none() && to_dims(max_version, "max_version").at(0) >= 1;
+  const bool versioned = !max_version.is_none() && to_dims(max_version, "max_version") >= Dims{1};
   const Abi abi = versioned ? Abi::kVersioned : Abi::kLegacy;
   Memory memory = tensor.memory();
   if (!dl_device.is_none()) {

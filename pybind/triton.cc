@@ -50,7 +50,7 @@ void launch_on(const ShardedCall& call, const py::args& arrays, py::handle strea
 
 ShardedCall sharded_call(const py::function& build, bool strided) {
   const auto ask = [kept = keep(build)](const Shard& shard) -> std::optional<AnyCall> {
-    const py::gil_scoped_acquire gil;
+    const HeldGil gil;
     const py::object call = (*kept)(py::cast(shard, py::return_value_policy::copy));
     if (call.is_none()) return std::nullopt;
     if (py::isinstance<Plain>(call)) return call.cast<const Plain&>().call;

@@ -91,11 +91,13 @@ def as_indices(indices: Any, rank: int) -> Any:
 
 
 def export(array: Any, stream: int | None) -> tuple[object, bool]:
-    """A DLPack capsule that is ready on `stream`, and whether its owner holds it constant."""
+    """A DLPack capsule that is ready on `stream`, and whether it must not be written."""
+    frozen = type(array).__module__.startswith(("jax", "tensorflow"))
     torch = sys.modules.get("torch")
     with contextlib.ExitStack() as scope:
         if torch is not None and isinstance(array, torch.Tensor):
             # None of these copies an ordinary tensor; DLPack would drop a lazy negation.
+            frozen = array.is_conj() or array.is_neg()
             array = array.detach().resolve_conj().resolve_neg()
             if array.is_cuda:
                 scope.enter_context(torch.cuda.device(array.device))
@@ -103,4 +105,4 @@ def export(array: Any, stream: int | None) -> tuple[object, bool]:
             capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
         except TypeError:
             capsule = array.__dlpack__(stream=stream)
-    return capsule, type(array).__module__.startswith(("jax", "tensorflow"))
+    return capsule, frozen

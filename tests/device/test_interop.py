@@ -150,6 +150,19 @@ def test_torchs_lazy_signs_and_gradients_do_not_change_values():
     np.testing.assert_array_equal(sm.distribute(whole.conj().imag, layouts()[0]).numpy(), -WHOLE)
 
 
+def test_an_array_that_came_as_a_copy_is_refused_as_a_destination():
+    torch = pytest.importorskip("torch")
+    rows, _ = layouts()
+    lazy = torch.zeros(8, 6, dtype=torch.complex64).conj().imag
+    flagged = [
+        sm.unpack(sm.distribute(WHOLE, rows))[i].__dlpack__(max_version=(1, 0), copy=True)
+        for i in range(2)
+    ]
+    for components in (lazy.chunk(2), flagged):
+        with pytest.raises(sm.InvalidArgumentError, match="read-only"):
+            sm.relayout(sm.distribute(WHOLE, rows), out=sm.pack(components, rows))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "bool"])
 def test_jax_arrays_come_and_go_but_are_never_written(dtype, device_type):
     jax = pytest.importorskip("jax")
