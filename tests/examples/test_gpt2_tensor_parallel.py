@@ -17,15 +17,9 @@ def example():
 
 
 @pytest.fixture(scope="module")
-def model():
+def model(gpt2_path):
     """The path of the real weights, and the unsharded model's logits."""
-    pytest.importorskip("huggingface_hub")
-    download = example().gpt2.download
-    try:
-        path = download()
-    except Exception as error:  # Which one depends on the hub's HTTP library.
-        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
-    return path, example().unsharded_logits(path)
+    return gpt2_path, example().unsharded_logits(gpt2_path)
 
 
 def on_four_ranks(path):
