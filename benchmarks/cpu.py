@@ -95,7 +95,7 @@ def memcpy_seconds(threads: int) -> float:
 
 
 def run(_slow_peers: bool) -> Iterator[Row]:
-    threads = int(os.environ.get("SHARDMESH_NUM_THREADS", len(os.sched_getaffinity(0))))
+    threads = int(os.environ.get("SHARDMESH_NUM_THREADS", min(len(os.sched_getaffinity(0)), 16)))
     ours, limit = seconds_of("shardmesh"), memcpy_seconds(threads)
     yield Row(
         f"over memcpy, {threads} threads", ours / limit, "x copy", 1.2, beside={"ms": ours * 1e3}

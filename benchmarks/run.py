@@ -6,6 +6,7 @@ import importlib
 import json
 from pathlib import Path
 
+import chart
 import common
 
 import shardmesh as sm
@@ -34,6 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; the default is all")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--chart", type=Path, help="also draw the gpu suite in this SVG file")
     parser.add_argument("--quick", action="store_true", help="leave out the slowest peers")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
@@ -52,6 +54,8 @@ def main() -> None:
     if arguments.json:
         figures = [dataclasses.asdict(row) | {"met": row.met} for row in rows]
         arguments.json.write_text(json.dumps(figures, indent=1) + "\n")
+    if arguments.chart:
+        arguments.chart.write_text(chart.draw(rows))
 
 
 if __name__ == "__main__":

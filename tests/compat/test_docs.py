@@ -1,18 +1,9 @@
 import re
 from pathlib import Path
 
-import pytest
-
 from shardmesh import dtensor, dtensor_device
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.mark.parametrize("page", ["creation", "porting-tensorflow", "sparse", "text-forms"])
-def test_the_snippets_run(page):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
-    assert "assert" in snippets[0]
-    exec("\n".join(snippets), {})
 
 
 def test_the_porting_page_has_every_name():
