@@ -65,7 +65,7 @@ def agreement_seconds(device_type: str) -> float:
 def one_rank(device: str, folder: Path) -> None:
     import torch
 
-    figures = {}
+    figures: dict[str, float] = {}
     with join_ranks(device, folder) as all_done:
         for side, calls in SIDES[device].items():
             ways, expected = contenders(side, device)

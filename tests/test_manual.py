@@ -1,4 +1,4 @@
-"""The manual's Python snippets and links. Pages that need more set-up have tests by their module."""
+"""The manual's Python snippets and links. Pages that need more have tests by their module."""
 
 import re
 import subprocess

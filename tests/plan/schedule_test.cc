@@ -253,6 +253,20 @@ TEST(ScheduleTest, EqualMovesOfABatchSharePlanning) {
   EXPECT_EQ(planned_as, (std::vector<std::size_t>{0, 1, 0, 0, 1}));
 }
 
+TEST(ScheduleTest, SmallPiecesForManyPeersArePackedByOneOp) {
+  constexpr int kDevices = 64;
+  std::vector<Slot> slots(kDevices);
+  for (int d = 0; d < kDevices; ++d) slots[d].rank.process = d;
+  const auto side = [&](const char* layout) {
+    return Side{DType::kFloat32, Layout::parse(layout), Placement(slots)};
+  };
+  const Move move{{2 * kDevices, 3 * kDevices}, side("x=64:[x,_]"), side("x=64:[_,x]")};
+  const Stage stage = make_schedule(Plan({move}), slots[0].rank).rounds.at(0).at(0);
+  EXPECT_EQ(stage.sends.size(), kDevices - 1);
+  ASSERT_EQ(stage.ops.size(), 2);  // The block that it keeps, and then all the others.
+  EXPECT_EQ(stage.ops[1].extent, (Dims{kDevices - 1, 2, 3}));
+}
+
 TEST(ScheduleTest, EachDeviceReceivesExactlyWhatItLacks) {
   for (int seed = 0; seed < 500 && !HasFailure(); ++seed) {
     Random random(seed);

@@ -1,4 +1,4 @@
-"""Checks each named collective on a 2-D mesh; alike in a lone process and on every rank of a job."""
+"""Checks each named collective on a 2-D mesh; in a lone process or on every rank of a job."""
 
 import numpy as np
 import reference as ref
