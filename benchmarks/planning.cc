@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -60,7 +61,7 @@ std::vector<Move> experts(std::int32_t tensors) {
 std::pair<double, std::size_t> time_rank(const std::vector<Move>& moves, const Rank& rank) {
   std::vector<double> seconds;
   std::size_t messages = 0;
-  for (double spent = 0; seconds.size() < 3 || spent < 0.3; spent += seconds.back()) {
+  while (seconds.size() < 3 || std::accumulate(seconds.begin(), seconds.end(), 0.0) < 0.3) {
     const auto start = std::chrono::steady_clock::now();
     const Schedule schedule = make_schedule(Plan(moves), rank);
     seconds.push_back(

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <optional>
@@ -14,7 +15,7 @@
 /// file, and list it in main.cc. Only main.cc sees the argument parser, which is slow to compile.
 namespace shardmesh::cli {
 
-enum ExitCode : int { kSuccess = 0, kInvalidInput = 1, kWrongUsage = 2 };
+enum ExitCode : std::uint8_t { kSuccess = 0, kInvalidInput = 1, kWrongUsage = 2 };
 
 /// Options that make no sense together.
 class UsageError : public std::runtime_error {

@@ -288,7 +288,7 @@ class Watchdog::Loop {
   std::size_t notes_published_ = 0;
 };
 
-Watchdog::Watchdog(std::shared_ptr<Monitor> monitor, std::shared_ptr<Store> store,
+Watchdog::Watchdog(const std::shared_ptr<Monitor>& monitor, const std::shared_ptr<Store>& store,
                    std::uint64_t session, Hooks hooks)
     : loop_(std::make_shared<Loop>(monitor, store, session, std::move(hooks))) {
   // Detached, because a store may block for ever, and nothing here may wait for that.

@@ -21,8 +21,8 @@ class Watchdog {
   };
 
   /// With no store it only runs the hooks. Returns when every peer has been heard.
-  Watchdog(std::shared_ptr<Monitor> monitor, std::shared_ptr<Store> store, std::uint64_t session,
-           Hooks hooks);
+  Watchdog(const std::shared_ptr<Monitor>& monitor, const std::shared_ptr<Store>& store,
+           std::uint64_t session, Hooks hooks);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   /// Tells the peers that this process has left, and stops. It takes at most a few seconds.

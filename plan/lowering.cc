@@ -161,7 +161,9 @@ class RoundBuilder {
 
   void post(Direction way, const Message& message) {
     Stage& stage = round_[exchange(way)];
-    (way == kSend ? stage.sends : stage.receives).push_back(message);
+    std::vector<Message>& messages = way == kSend ? stage.sends : stage.receives;
+    if (!bundling_ && messages.empty()) messages.reserve(current_->routes.tasks().size());
+    messages.push_back(message);
   }
 
   /// The current part's place in a bundle, unless it travels alone. Asked once for each message

@@ -14,15 +14,14 @@ py::str to_text(const std::string& bytes) {
 }
 
 template <class... Args>
-void raise(const char* name, const Error& error, Args... args) {
+void raise(const char* name, const Error& error, const Args&... args) {
   const py::object type = py::module_::import("shardmesh._errors").attr(name);
   PyErr_SetObject(type.ptr(), type(to_text(error.what()), args...).ptr());
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
 void translate(std::exception_ptr thrown) {
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const ParseError& error) {
     raise("ParseError", error, to_text(error.cause()), error.offset());
   } catch (const InvalidArgument& error) {

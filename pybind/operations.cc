@@ -167,7 +167,7 @@ std::optional<Reduction> to_reduction(const std::optional<std::string>& op) {
 /// Binds `call(tensor, axes, own..., options)`, whose own arguments `names` describe.
 template <class... Own, class Call, class... Names>
 void bind_collective(py::module_& module, const char* name, const char* doc, Call call,
-                     Names... names) {
+                     const Names&... names) {
   module.def(
       name,
       [call](const DTensor& tensor, py::handle axes, Own... own, py::handle dtype,

@@ -33,7 +33,9 @@ void* CachingAllocator::allocate(Memory memory, std::int64_t bytes, AllocationSt
   const Key key{memory, stream.id, size_class(bytes)};
   std::unique_lock lock(mutex_);
   // The block freed last is the likeliest to be in the processor's cache.
-  if (auto found = by_key_.upper_bound(key); found != by_key_.begin() && (--found)->first == key) {
+  const auto after = by_key_.upper_bound(key);
+  if (after != by_key_.begin() && std::prev(after)->first == key) {
+    const auto found = std::prev(after);
     void* pointer = found->second->pointer;
     by_age_.erase(found->second);
     by_key_.erase(found);

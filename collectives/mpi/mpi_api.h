@@ -11,14 +11,14 @@
 
 namespace shardmesh::mpi {
 
-#define SHARDMESH_MPI_FUNCTIONS(X)                                                                 \
-  X(Cancel)                                                                                        \
-  X(Comm_create_group)                                                                             \
-  X(Comm_create_keyval) X(Comm_free) X(Comm_group) X(Comm_idup) X(Comm_rank) X(Comm_set_attr)      \
-      X(Comm_set_errhandler) X(Comm_size) X(Error_string) X(Finalize) X(Finalized) X(Get_count)    \
-          X(Get_library_version) X(Group_free) X(Group_incl) X(Iallgather) X(Iallreduce) X(Ibcast) \
-              X(Init_thread) X(Initialized) X(Iprobe) X(Irecv) X(Ireduce_scatter_block) X(Isend)   \
-                  X(Issend) X(Query_thread) X(Request_free) X(Test) X(Testall)
+// clang-format off
+#define SHARDMESH_MPI_FUNCTIONS(X) \
+  X(Cancel) X(Comm_create_group) X(Comm_create_keyval) X(Comm_free) X(Comm_group) X(Comm_idup) \
+  X(Comm_rank) X(Comm_set_attr) X(Comm_set_errhandler) X(Comm_size) X(Error_string) X(Finalize) \
+  X(Finalized) X(Get_count) X(Get_library_version) X(Group_free) X(Group_incl) X(Iallgather) \
+  X(Iallreduce) X(Ibcast) X(Init_thread) X(Initialized) X(Iprobe) X(Irecv) \
+  X(Ireduce_scatter_block) X(Isend) X(Issend) X(Query_thread) X(Request_free) X(Test) X(Testall)
+// clang-format on
 
 /// Open MPI, loaded on first use.
 struct Api {

@@ -9,12 +9,13 @@
 
 namespace shardmesh::nccl {
 
-#define SHARDMESH_NCCL_FUNCTIONS(X)                                                           \
-  X(AllGather)                                                                                \
-  X(AllReduce)                                                                                \
-  X(Broadcast) X(CommAbort) X(CommCount) X(CommCuDevice) X(CommFinalize) X(CommGetAsyncError) \
-      X(CommInitAll) X(CommInitRankConfig) X(CommUserRank) X(GetErrorString) X(GetLastError)  \
-          X(GetUniqueId) X(GetVersion) X(GroupEnd) X(GroupStart) X(Recv) X(ReduceScatter) X(Send)
+// clang-format off
+#define SHARDMESH_NCCL_FUNCTIONS(X) \
+  X(AllGather) X(AllReduce) X(Broadcast) X(CommAbort) X(CommCount) X(CommCuDevice) \
+  X(CommFinalize) X(CommGetAsyncError) X(CommInitAll) X(CommInitRankConfig) X(CommUserRank) \
+  X(GetErrorString) X(GetLastError) X(GetUniqueId) X(GetVersion) X(GroupEnd) X(GroupStart) \
+  X(Recv) X(ReduceScatter) X(Send)
+// clang-format on
 
 /// NCCL, loaded on first use.
 struct Api {
