@@ -86,6 +86,25 @@ def test_subproject_without_cuda_or_mpi_adds_only_the_library(tmp_path):
     assert " -W" not in own
 
 
+def test_subproject_compiles_for_sm_80_and_later_and_leaves_its_parent_alone(
+    build_settings, tmp_path, monkeypatch
+):
+    if not Path(build_settings.get("SHARDMESH_NCCL_INCLUDE_DIR", "missing")).exists():
+        pytest.skip("the build has no CUDA")
+    monkeypatch.delenv("CUDAARCHS", raising=False)
+
+    def targets(source, **settings):
+        configure(EXAMPLES, tmp_path, SHARDMESH_SOURCE=ROOT, **settings)
+        commands = run("ninja", "-C", tmp_path, "-t", "commands", "all").splitlines()
+        [command] = [command for command in commands if f"{source} -o" in command]
+        return ",".join(re.findall(r"code=\[(.*?)\]", command))
+
+    # Toolkits before 12.8 do not know sm_100.
+    assert targets("box_kernel.cu") in ("sm_80,sm_90,compute_100,sm_100", "sm_80,compute_90,sm_90")
+    assert "sm_80" not in targets("model.cu")
+    assert targets("box_kernel.cu", CMAKE_CUDA_ARCHITECTURES="75;86-real") == "sm_86"
+
+
 def snippets(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
