@@ -3,6 +3,7 @@
 #include <map>
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/fork.h"
 #include "shardmesh/runtime/buffer.h"
 #include "shardmesh/runtime/caching_allocator.h"
 #include "shardmesh/runtime/cuda/box_kernel.h"
@@ -134,6 +135,7 @@ class CudaBackend final : public Backend {
   }
 
   QueuePtr queue(Stream stream) override {
+    if (fork_count_ != fork_count()) check(cudaErrorInitializationError, "a forked child");
     auto* handle = static_cast<cudaStream_t>(stream.handle);
     if (handle == nullptr || handle == cudaStreamLegacy) return default_queue_;
     const DeviceScope scope(ordinal_);
@@ -188,6 +190,7 @@ class CudaBackend final : public Backend {
 
  private:
   int ordinal_;
+  std::uint32_t fork_count_ = fork_count();
   Uploader uploader_;
   QueuePtr default_queue_;
   std::mutex mutex_;

@@ -155,7 +155,7 @@ def test_a_first_call_on_another_stream_leaves_a_capture_intact(torch, layouts):
     gc.collect()
     sm.empty_cache()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
         counter.add_(1)
         result = sm.relayout(ones, layouts[1], stream=other)
     graph.replay()
