@@ -23,6 +23,7 @@ def kernels(job: Job, max_scratch: int) -> tuple[Spans, Spans]:
     call()
     job.check()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda._sleep(100_000_000)  # Lets the host, which the profiler slows, get ahead.
         for _ in range(CALLS):
             call()
         torch.cuda.synchronize()
@@ -54,7 +55,7 @@ def run(_slow_peers: bool) -> Iterator[Row]:
             "x copy",
             1.15,
         )
-        ours, theirs = kernels(job, 2**26)
+        ours, theirs = kernels(job, 2**28)
         hidden = total(
             [(max(a, c), min(b, d)) for a, b in ours for c, d in theirs if a < d and c < b]
         )

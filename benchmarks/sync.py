@@ -5,6 +5,7 @@ read and write the same PyTorch tensors, and take turns.
 """
 
 import json
+import os
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -81,7 +82,8 @@ def one_rank(device: str, folder: Path) -> None:
     with join_ranks(device, folder) as all_done:
         ways, check = contenders(device)
         times: dict[str, list[float]] = {name: [] for name in ways}
-        for _ in range(REPEATS + 1):
+        # Ranks that share a GPU take turns on it, and PyTorch's 296 collectives then take seconds.
+        for _ in range((1 if "NCCL_HOSTID" in os.environ else REPEATS) + 1):
             for name, way in ways.items():
                 start = all_done()
                 way()

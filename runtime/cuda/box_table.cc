@@ -270,6 +270,12 @@ class Builder {
 
     const Operand& anchor = by_destination_ ? op.destinations[0] : op.sources[0];
     const std::int64_t items = num_elements(op.extent);
+    // A tile of many operands runs for long, and the last such tiles would leave the GPU half idle.
+    if (const std::int64_t operands = job.num_sources + job.num_destinations;
+        operands > 4 && draft.tile_items > 1) {
+      draft.tile_items =
+          round_up(ceil_div(2 * draft.tile_items, operands), 2 * std::int64_t{kThreads});
+    }
     for (std::int64_t first = 0; first < items; first += draft.tile_items) {
       tile.first_item = static_cast<std::uint32_t>(first);
       tile.num_items = static_cast<std::uint32_t>(std::min(draft.tile_items, items - first));
