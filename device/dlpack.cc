@@ -66,7 +66,8 @@ Memory memory_of(const View& view) {
 template <class Managed>
 struct Export {
   explicit Export(Tensor exported) : tensor(std::move(exported)) {
-    managed.view = {tensor.data(),
+    managed.view = {tensor.num_bytes() > 0 ? tensor.data() : nullptr,  // As DLPack asks.
+
                     tensor.memory().is_gpu() ? kCuda : kCpu,
                     tensor.memory().ordinal,
                     static_cast<std::int32_t>(tensor.shape().size()),

@@ -1,6 +1,7 @@
 """Arrays come and go with no copy."""
 
 import array
+import ctypes
 import gc
 import os
 import weakref
@@ -116,6 +117,17 @@ def test_memory_lives_exactly_as_long_as_something_views_it():
     del capsule
     gc.collect()
     assert alive() is None
+
+
+def test_an_empty_shard_goes_out_with_a_null_pointer(device_type):
+    layout = sm.Layout(["x", None], sm.create_mesh({"x": 2}, device_type))
+    full, empty = sm.unpack(sm.distribute(WHOLE[:1], layout))
+    content = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    capsules = [full.__dlpack__(), empty.__dlpack__()]
+    assert [content(capsule, b"dltensor")[0] for capsule in capsules] == [full.data_ptr(), None]
+    assert sm.pack([full, pytest.importorskip("torch").from_dlpack(empty)], layout).shape == (1, 6)
 
 
 def test_a_capsule_is_taken_once():
