@@ -47,6 +47,10 @@ void stream_run(const Row& row) {
   constexpr std::int64_t kLine = 64;
   const std::int64_t bytes = row.count * row.op.sources[0].strides.back();
   const char* from = row.sources[0];
+  // The processor's prefetcher needs a long run to get going, and cannot guess the next one.
+  constexpr std::int64_t kLongRun = 8192;
+  const Dims& strides = row.op.sources[0].strides;
+  const std::int64_t ahead = strides.size() > 1 && bytes < kLongRun ? strides.end()[-2] : 0;
   for (std::size_t d = 0; d < row.op.destinations.size(); ++d) {
     char* to = row.destinations[d];
     const auto misalignment =
@@ -54,6 +58,7 @@ void stream_run(const Row& row) {
     std::int64_t at = std::min((kLine - misalignment) % kLine, bytes);
     std::memcpy(to, from, at);
     for (; at + kLine <= bytes; at += kLine) {
+      __builtin_prefetch(from + at + ahead);
       for (std::int64_t i = at; i < at + kLine; i += 16) {
         _mm_stream_si128(reinterpret_cast<__m128i*>(to + i),
                          _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
