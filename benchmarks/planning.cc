@@ -2,10 +2,10 @@
 //   planning_benchmark all-to-all DEVICES | experts TENSORS
 
 #include <fmt/core.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <chrono>
+#include <fstream>
 #include <numeric>
 #include <string>
 #include <vector>
@@ -75,6 +75,15 @@ std::pair<double, std::size_t> time_rank(const std::vector<Move>& moves, const R
   return {seconds[seconds.size() / 2], messages};
 }
 
+/// getrusage would count the memory of the process that started this one.
+std::int64_t peak_bytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word;) {
+    if (word == "VmHWM:" && status >> word) return std::stoll(word) * 1024;
+  }
+  throw std::runtime_error("/proc/self/status gives no peak memory");
+}
+
 }  // namespace
 }  // namespace shardmesh
 
@@ -85,9 +94,7 @@ int main(int argc, char** argv) try {
   const auto moves = std::string(argv[1]) == "experts" ? experts(size) : all_to_all(size);
   const auto slower = std::max(time_rank(moves, moves[0].from.placement[3].rank),
                                time_rank(moves, moves[0].to.placement[3].rank));
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  fmt::print("{} {} {}\n", slower.first, slower.second, usage.ru_maxrss * 1024);
+  fmt::print("{} {} {}\n", slower.first, slower.second, peak_bytes());
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;
