@@ -12,7 +12,7 @@
 #include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
-#include "shardmesh/device/overlap.h"
+#include "shardmesh/device/tensor/overlap.h"
 #include "shardmesh/layout/axis_roles.h"
 
 namespace shardmesh {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardmesh/device/dtensor.h"
-#include "shardmesh/device/queues.h"
+#include "shardmesh/device/exec/queues.h"
 #include "shardmesh/device/world.h"
 #include "shardmesh/runtime/buffer.h"
 

@@ -5,13 +5,19 @@ function(shardmesh_link_headers module)
        SYMBOLIC)
 endfunction()
 
+# Adds all the sources of some folders to the library.
+function(shardmesh_add_folders)
+  list(TRANSFORM ARGN APPEND /*.cc OUTPUT_VARIABLE patterns)
+  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  target_sources(shardmesh PRIVATE ${sources})
+endfunction()
+
 # Adds a top-level folder's sources, and the code for its .proto files, to the library.
-# Subfolders hold back ends, which the folder's own CMakeLists.txt chooses.
+# The folder's own CMakeLists.txt adds its subfolders, and chooses among its back ends.
 function(shardmesh_add_module module)
   set(folder ${PROJECT_SOURCE_DIR}/${module})
   shardmesh_link_headers(${module})
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
-  target_sources(shardmesh PRIVATE ${sources})
+  shardmesh_add_folders(${folder})
 
   set(generated ${PROJECT_BINARY_DIR}/generated)
   file(GLOB protos CONFIGURE_DEPENDS ${folder}/*.proto)

@@ -1,3 +1,5 @@
+shardmesh_add_folders(health start store)
+
 if(SHARDMESH_HAS_CUDA)
   target_sources(shardmesh PRIVATE nccl/job_transport.cc nccl/local_transport.cc nccl/nccl_api.cc)
   target_include_directories(shardmesh SYSTEM PRIVATE ${SHARDMESH_NCCL_INCLUDE_DIR})

@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <array>
 
-#include "shardmesh/collectives/handshake.h"
-#include "shardmesh/collectives/launcher.h"
+#include "shardmesh/collectives/health/watchdog.h"
 #include "shardmesh/collectives/library_info.h"
 #include "shardmesh/collectives/mpi/mpi_job.h"
 #include "shardmesh/collectives/nccl/nccl_job.h"
-#include "shardmesh/collectives/store_transport.h"
-#include "shardmesh/collectives/watchdog.h"
+#include "shardmesh/collectives/start/handshake.h"
+#include "shardmesh/collectives/start/launcher.h"
+#include "shardmesh/collectives/store/store_transport.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"

@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "shardmesh/collectives/health/monitor.h"
 #include "shardmesh/collectives/job_options.h"
-#include "shardmesh/collectives/monitor.h"
 #include "shardmesh/collectives/transport.h"
 #include "shardmesh/core/fork.h"
 

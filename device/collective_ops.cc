@@ -6,7 +6,7 @@
 #include "shardmesh/core/contains.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
-#include "shardmesh/device/request.h"
+#include "shardmesh/device/exec/request.h"
 #include "shardmesh/device/world.h"
 #include "shardmesh/layout/partition.h"
 #include "shardmesh/mesh/mesh_text.h"

@@ -3,10 +3,10 @@
 #include <map>
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/device/exec/queues.h"
+#include "shardmesh/device/exec/request.h"
+#include "shardmesh/device/exec/resources.h"
 #include "shardmesh/device/generators.h"
-#include "shardmesh/device/queues.h"
-#include "shardmesh/device/request.h"
-#include "shardmesh/device/resources.h"
 #include "shardmesh/device/world.h"
 #include "shardmesh/layout/axis_roles.h"
 #include "shardmesh/mesh/axis_set.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "shardmesh/core/fail.h"
-#include "shardmesh/device/executable.h"
-#include "shardmesh/device/plan_cache.h"
+#include "shardmesh/device/exec/executable.h"
+#include "shardmesh/device/exec/plan_cache.h"
 #include "shardmesh/device/worker.h"
 #include "shardmesh/runtime/buffer.h"
 

@@ -1,7 +1,7 @@
 #include "shardmesh/device/transfer.h"
 
 #include "shardmesh/core/fail.h"
-#include "shardmesh/device/executable.h"
+#include "shardmesh/device/exec/executable.h"
 #include "shardmesh/runtime/buffer.h"
 
 namespace shardmesh {

@@ -1,7 +1,7 @@
 #include "shardmesh/kernels/components.h"
 
-#include "shardmesh/device/queues.h"
-#include "shardmesh/device/resources.h"
+#include "shardmesh/device/exec/queues.h"
+#include "shardmesh/device/exec/resources.h"
 #include "shardmesh/runtime/buffer.h"
 
 namespace shardmesh::kernels {

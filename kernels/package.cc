@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "shardmesh/core/fail.h"
-#include "shardmesh/device/overlap.h"
+#include "shardmesh/device/tensor/overlap.h"
 #include "shardmesh/device/world.h"
 #include "shardmesh/kernels/components.h"
 #include "shardmesh/kernels/device_calls.h"

@@ -4,7 +4,7 @@
 #include <deque>
 #include <numeric>
 
-#include "shardmesh/device/request.h"
+#include "shardmesh/device/exec/request.h"
 #include "shardmesh/device/world.h"
 #include "shardmesh/sparse/entries.h"
 

@@ -5,7 +5,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/device/defaults.h"
-#include "shardmesh/device/pack.h"
+#include "shardmesh/device/tensor/pack.h"
 #include "shardmesh/device/world.h"
 #include "shardmesh/sparse/route.h"
 

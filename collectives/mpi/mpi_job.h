@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "shardmesh/collectives/monitor.h"
+#include "shardmesh/collectives/health/monitor.h"
 #include "shardmesh/collectives/store.h"
 #include "shardmesh/collectives/transport.h"
 

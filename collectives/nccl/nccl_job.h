@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "shardmesh/collectives/monitor.h"
+#include "shardmesh/collectives/health/monitor.h"
 #include "shardmesh/collectives/transport.h"
 
 /// All of these throw Unavailable where NCCL is missing.

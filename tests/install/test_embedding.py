@@ -15,7 +15,7 @@ def test_installed_headers_need_only_each_other_and_the_standard_library(prefix,
     headers = {str(file.relative_to(folder)): file.read_text() for file in folder.rglob("*.h")}
     named = re.findall(r"`(\w+/\w+\.h)`", read("docs/cpp.md"))
     assert {f"shardmesh/{name}" for name in named} <= set(headers)
-    assert "shardmesh/device/executable.h" not in headers
+    assert "shardmesh/device/exec/executable.h" not in headers
     for header, text in headers.items():
         for name in re.findall(r'^\s*#\s*include\s*["<](.*)[">]', text, re.MULTILINE):
             assert name in headers or re.fullmatch("[a-z_]+", name), f"{header} includes {name}"

@@ -1,4 +1,4 @@
-#include "shardmesh/device/communicator_order.h"
+#include "shardmesh/device/exec/communicator_order.h"
 
 #include <map>
 #include <mutex>

@@ -1,4 +1,4 @@
-#include "shardmesh/device/component_index.h"
+#include "shardmesh/device/exec/component_index.h"
 
 #include <algorithm>
 #include "shardmesh/core/fail.h"

@@ -1,4 +1,4 @@
-#include "shardmesh/device/recipe.h"
+#include "shardmesh/device/tensor/recipe.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "shardmesh/device/pack.h"
+#include "shardmesh/device/tensor/pack.h"
 
 #include <algorithm>
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 #include <vector>
-#include "shardmesh/device/queues.h"
+#include "shardmesh/device/exec/queues.h"
 
 namespace shardmesh {
 

@@ -1,4 +1,4 @@
-#include "shardmesh/collectives/launcher.h"
+#include "shardmesh/collectives/start/launcher.h"
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"

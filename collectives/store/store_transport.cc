@@ -1,4 +1,4 @@
-#include "shardmesh/collectives/store_transport.h"
+#include "shardmesh/collectives/store/store_transport.h"
 
 #include <algorithm>
 #include <deque>

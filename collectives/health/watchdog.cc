@@ -1,4 +1,4 @@
-#include "shardmesh/collectives/watchdog.h"
+#include "shardmesh/collectives/health/watchdog.h"
 
 #include <fmt/format.h>
 
@@ -7,7 +7,7 @@
 #include <thread>
 #include <utility>
 
-#include "shardmesh/collectives/ledger.h"
+#include "shardmesh/collectives/health/ledger.h"
 #include "shardmesh/collectives/status.pb.h"
 #include "shardmesh/core/wait.h"
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "shardmesh/core/fork.h"
-#include "shardmesh/device/request.h"
+#include "shardmesh/device/exec/request.h"
 
 namespace shardmesh {
 

@@ -1,4 +1,4 @@
-#include "shardmesh/collectives/ledger.h"
+#include "shardmesh/collectives/health/ledger.h"
 
 #include <algorithm>
 #include <unordered_map>

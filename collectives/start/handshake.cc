@@ -1,10 +1,10 @@
-#include "shardmesh/collectives/handshake.h"
+#include "shardmesh/collectives/start/handshake.h"
 
 #include <algorithm>
 #include <random>
 #include <thread>
 
-#include "shardmesh/collectives/monitor.h"
+#include "shardmesh/collectives/health/monitor.h"
 #include "shardmesh/collectives/status.pb.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"

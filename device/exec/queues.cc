@@ -1,4 +1,4 @@
-#include "shardmesh/device/queues.h"
+#include "shardmesh/device/exec/queues.h"
 
 #include <algorithm>
 

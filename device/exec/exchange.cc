@@ -1,4 +1,4 @@
-#include "shardmesh/device/exchange.h"
+#include "shardmesh/device/exec/exchange.h"
 
 #include <algorithm>
 #include <utility>

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "shardmesh/collectives/monitor.h"
+#include "shardmesh/collectives/health/monitor.h"
 #include "shardmesh/collectives/store.h"
 
 namespace shardmesh {

@@ -1,4 +1,4 @@
-#include "shardmesh/device/executable.h"
+#include "shardmesh/device/exec/executable.h"
 
 #include <algorithm>
 #include <map>
@@ -8,8 +8,8 @@
 #include "shardmesh/core/contains.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
-#include "shardmesh/device/communicator_order.h"
-#include "shardmesh/device/component_index.h"
+#include "shardmesh/device/exec/communicator_order.h"
+#include "shardmesh/device/exec/component_index.h"
 #include "shardmesh/device/worker.h"
 #include "shardmesh/runtime/buffer.h"
 

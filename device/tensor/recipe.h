@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "shardmesh/device/dtensor.h"
-#include "shardmesh/device/queues.h"
+#include "shardmesh/device/exec/queues.h"
 #include "shardmesh/device/world.h"
 
 namespace shardmesh {

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "shardmesh/device/queues.h"
-#include "shardmesh/device/resources.h"
+#include "shardmesh/device/exec/queues.h"
+#include "shardmesh/device/exec/resources.h"
 #include "shardmesh/device/world.h"
 
 namespace shardmesh {

@@ -1,4 +1,4 @@
-#include "shardmesh/device/trace.h"
+#include "shardmesh/device/exec/trace.h"
 
 #include <fmt/format.h>
 

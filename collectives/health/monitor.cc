@@ -1,4 +1,4 @@
-#include "shardmesh/collectives/monitor.h"
+#include "shardmesh/collectives/health/monitor.h"
 
 #include <fmt/format.h>
 

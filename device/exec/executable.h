@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "shardmesh/device/exchange.h"
-#include "shardmesh/device/recipe.h"
-#include "shardmesh/device/request.h"
-#include "shardmesh/device/trace.h"
+#include "shardmesh/device/exec/exchange.h"
+#include "shardmesh/device/exec/request.h"
+#include "shardmesh/device/exec/trace.h"
+#include "shardmesh/device/tensor/recipe.h"
 
 namespace shardmesh {
 

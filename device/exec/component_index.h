@@ -4,7 +4,7 @@
 #include <optional>
 #include <string_view>
 #include <vector>
-#include "shardmesh/device/request.h"
+#include "shardmesh/device/exec/request.h"
 #include "shardmesh/device/world.h"
 #include "shardmesh/plan/schedule.h"
 

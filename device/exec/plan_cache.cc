@@ -1,9 +1,9 @@
-#include "shardmesh/device/plan_cache.h"
+#include "shardmesh/device/exec/plan_cache.h"
 
 #include <algorithm>
 
 #include "shardmesh/core/hash.h"
-#include "shardmesh/device/executable.h"
+#include "shardmesh/device/exec/executable.h"
 
 namespace shardmesh {
 namespace {

@@ -1,8 +1,8 @@
-#include "shardmesh/device/request.h"
+#include "shardmesh/device/exec/request.h"
 
 #include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
-#include "shardmesh/device/overlap.h"
+#include "shardmesh/device/tensor/overlap.h"
 
 namespace shardmesh {
 namespace {

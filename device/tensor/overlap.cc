@@ -1,4 +1,4 @@
-#include "shardmesh/device/overlap.h"
+#include "shardmesh/device/tensor/overlap.h"
 
 #include <algorithm>
 
