@@ -10,8 +10,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
@@ -41,7 +42,7 @@ class Row:
             else ""
         )
         verdict = "" if not goal else "met" if self.met else "MISSED"
-        beside = ", ".join(f"{name} {value:.3g}" for name, value in self.beside.items())
+        beside = ", ".join(f"{name} {value:.4g}" for name, value in self.beside.items())
         return f"{self.case:<50}{self.value:8.3f} {self.unit:<9}{goal:<8}{verdict:<7}{beside}"
 
 
@@ -59,22 +60,80 @@ def host_seconds(
     return statistics.median(times[1:])
 
 
-def on_ranks(count: int, script: str, *args: str, gpus: bool = False) -> dict[str, float] | None:
-    """Runs `script *args FOLDER` under mpirun, and returns the JSON it left in FOLDER/seconds."""
-    if shutil.which("mpirun") is None:
-        print("skipped, there is no mpirun")
-        return None
+def launch_command(launcher: str, count: int) -> list[str]:
+    """Starts `count` Python ranks on loopback."""
+    if launcher == "torchrun":
+        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        return [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={count}",
+            *meeting,
+        ]
     mpirun = ["mpirun", "-n", str(count), "--allow-run-as-root", "--oversubscribe"]
     mpirun += ["--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
-    mpirun += ["--mca", "oob_tcp_if_include", "lo"]
+    return [*mpirun, "--mca", "oob_tcp_if_include", "lo", sys.executable]
+
+
+def on_ranks(
+    count: int | Mapping[str, int],
+    script: str,
+    *args: str,
+    gpus: bool = False,
+    launcher: str = "mpirun",
+) -> dict[str, float] | None:
+    """Runs `script *args FOLDER` on ranks, and returns the JSON that it left in FOLDER/seconds.
+
+    `count` may give the size of several jobs, which are launched apart with their names in JOB.
+    """
+    if launcher == "mpirun" and shutil.which("mpirun") is None:
+        print("skipped, there is no mpirun")
+        return None
+    jobs = {"": count} if isinstance(count, int) else count
     env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    env["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // count, 1))
+    env["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // sum(jobs.values()), 1))
     if not gpus:
         env["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as folder:
-        command = [*mpirun, sys.executable, script, *args, folder]
-        subprocess.run(command, env=os.environ | env, stdout=subprocess.DEVNULL, check=True)
+        launched = [
+            subprocess.Popen(
+                [*launch_command(launcher, size), script, *args, folder],
+                env=os.environ | env | {"JOB": job},
+                stdout=subprocess.DEVNULL,
+            )
+            for job, size in jobs.items()
+        ]
+        if any(codes := [process.wait() for process in launched]):
+            raise RuntimeError(f"{script} ended with {codes}")
         return dict(json.loads(Path(folder, "seconds").read_text()))
+
+
+def take_turns(
+    ways: Mapping[str, Callable[[], object]],
+    calls: int,
+    align: Callable[[], object],
+    check: Callable[[str, Any], None],
+    finish: Callable[[], object] = int,
+    repeats: int = 9,
+) -> dict[str, float]:
+    """Each way's median and worst seconds for a call, over timed loops that follow an untimed one.
+
+    `align` lines the ranks up before a loop, and `check` gets its last result.
+    """
+    times: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(repeats + 1):
+        for name, way in ways.items():
+            align()
+            start = time.perf_counter()
+            for _ in range(calls):
+                result = way()
+            finish()
+            times[name].append((time.perf_counter() - start) / calls)
+            align()
+            check(name, result)
+    medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+    return medians | {f"{name}, worst": max(seconds[1:]) for name, seconds in times.items()}
 
 
 @contextlib.contextmanager

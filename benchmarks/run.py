@@ -18,6 +18,8 @@ SUITES = {
     "planning": ("planning", "run"),
     "ranks": ("between_ranks", "run"),
     "ranks-gpu": ("between_ranks", "on_gpus"),
+    "links": ("links", "run"),
+    "links-gpu": ("links_gpu", "run"),
     "packing": ("packing", "run"),
     "values": ("values", "run"),
     "limits": ("limits", "run"),
@@ -28,7 +30,16 @@ SUITES = {
     "checkpoint": ("checkpoint", "run"),
     "kernels": ("kernels", "run"),
 }
-NEED_GPU = {"gpu", "creation-gpu", "host", "ranks-gpu", "packing", "sync-gpu", "kernels"}
+NEED_GPU = {
+    "gpu",
+    "creation-gpu",
+    "host",
+    "ranks-gpu",
+    "links-gpu",
+    "packing",
+    "sync-gpu",
+    "kernels",
+}
 
 
 def main() -> None:

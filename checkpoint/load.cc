@@ -47,10 +47,11 @@ const StoredTensor& find_tensor(const Catalog& catalog, const std::string& path,
 /// one of which is read into while the other is copied up.
 class Loader {
  public:
-  Loader(const World& world, const Catalog& catalog, const Queues& queues, const Advance& advance)
+  Loader(const Session& session, const Catalog& catalog, const Queues& queues,
+         const Advance& advance)
       : advance_(advance),
         reader_(catalog, advance),
-        staging_{Staging(world, queues), Staging(world, queues)} {}
+        staging_{Staging(session, queues), Staging(session, queues)} {}
 
   void add(const StoredTensor& stored, const DTensor& out) {
     const ShardFinder finder(stored);
@@ -181,7 +182,7 @@ NamedTensors load_with(const std::string& path, const std::vector<Mesh>& meshes,
       progress.advance(bytes);
       team.keep_alive();
     };
-    Loader loader(team.world(), catalog, queues, advance);
+    Loader loader(team.session(), catalog, queues, advance);
     for (const auto& [name, out] : outs) loader.add(*catalog.find(name), out);
     loader.finish();
     return "";

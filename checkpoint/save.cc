@@ -21,7 +21,7 @@ namespace {
 constexpr std::string_view kOperation = "save";
 
 Team team_for(const NamedTensors& tensors, const CheckpointOptions& options) {
-  const auto world = World::current();
+  const auto session = Session::current();
   std::vector<Mesh> meshes;
   Hasher hasher;
   hasher.add(options.dtype ? static_cast<int>(*options.dtype) : -1);
@@ -29,7 +29,7 @@ Team team_for(const NamedTensors& tensors, const CheckpointOptions& options) {
     const Layout& layout = tensor.layout();
     meshes.push_back(layout.mesh());
     hasher.add_text(name).add(tensor.dtype()).add_all(tensor.shape()).add(layout.portable_hash());
-    hasher.add(world->bind(kOperation, layout.mesh())->placement.hash());
+    hasher.add(session->bind(kOperation, layout.mesh())->placement.hash());
   }
   const auto& [name, first] = *tensors.begin();
   return {std::string(kOperation), meshes, hasher.value(),
@@ -37,12 +37,14 @@ Team team_for(const NamedTensors& tensors, const CheckpointOptions& options) {
                       to_string(first.shape()), first.layout().summary())};
 }
 
-Draft draft_for(const World& world, const NamedTensors& tensors, const CheckpointOptions& options) {
+Draft draft_for(const Session& session, const NamedTensors& tensors,
+                const CheckpointOptions& options) {
   std::vector<Placed> placed;
   for (const auto& [name, tensor] : tensors) {
     check_tensor_name(kOperation, name);
     placed.push_back({name, cast_dtype(kOperation, tensor.dtype(), options.dtype), tensor.shape(),
-                      tensor.layout(), world.bind(kOperation, tensor.layout().mesh())->placement});
+                      tensor.layout(),
+                      session.bind(kOperation, tensor.layout().mesh())->placement});
   }
   return Draft(placed);
 }
@@ -87,12 +89,12 @@ std::vector<DTensor> resolve(const NamedTensors& tensors, const Streams& streams
 /// Fetches windows from components: in place if they are dense and on the host, and else by a copy.
 class ComponentSource {
  public:
-  ComponentSource(const World& world, const Draft& draft, std::vector<DTensor> tensors,
+  ComponentSource(const Session& session, const Draft& draft, std::vector<DTensor> tensors,
                   const Streams& streams)
       : draft_(draft),
         tensors_(std::move(tensors)),
         queues_(queues_for(kOperation, tensors_, streams, Access::kRead)),
-        staging_(world, queues_) {}
+        staging_(session, queues_) {}
 
   void fetch(std::span<Window> batch, std::int64_t buffer_bytes) {
     char* buffer = nullptr;
@@ -194,27 +196,27 @@ void save(const std::string& directory, const NamedTensors& tensors,
   }
   Team team = team_for(tensors, options);
   if (!team.is_member()) return;
-  const World& world = team.world();
+  const Session& session = team.session();
 
   std::optional<Draft> draft;
   std::optional<Replacement> replacement;
   const std::string generation = team.broadcast([&] {
     check_save_path(kOperation, directory);
-    draft.emplace(draft_for(world, tensors, options));
+    draft.emplace(draft_for(session, tensors, options));
     if (!team.is_leader()) return std::string();
     replacement.emplace(directory);
-    if (team.members().size() < world.topology(false).clients.size()) {
+    if (team.members().size() < session.clients().size()) {
       check_nothing_is_dropped(directory, tensors);
     }
     return replacement->generation();
   });
 
   const std::vector<std::string> records = team.gather([&] {
-    ComponentSource source(world, *draft, resolve(tensors, options.streams, device),
+    ComponentSource source(session, *draft, resolve(tensors, options.streams, device),
                            options.streams);
     Replacement::check_shared(directory, generation);
     draft->place_in(directory, generation);
-    const std::vector<std::size_t> files = draft->files_of(world.self());
+    const std::vector<std::size_t> files = draft->files_of(session.self());
     Progress progress("Saving", bytes_in_files(draft->catalog, files), options, team.is_leader());
     write_files(
         draft->catalog, files,
@@ -223,8 +225,8 @@ void save(const std::string& directory, const NamedTensors& tensors,
           progress.advance(bytes);
           team.keep_alive();
         });
-    world.await_verdict();  // Until then, what earlier GPU exchanges delivered may be garbage.
-    return own_records(*draft, world.self());
+    session.await_agreement();  // Until then, what earlier GPU exchanges delivered may be garbage.
+    return own_records(*draft, session.self());
   });
 
   team.gather([&] {

@@ -94,7 +94,7 @@ void Staging::seal() {
 
 void Staging::wait() {
   seal();
-  for (; !markers_.empty(); markers_.pop_back()) world_.wait(*markers_.back());
+  for (; !markers_.empty(); markers_.pop_back()) session_.wait(*markers_.back());
   programs_.clear();
 }
 

@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/device/dtensor.h"
 #include "shardmesh/device/exec/queues.h"
-#include "shardmesh/device/world.h"
 #include "shardmesh/runtime/buffer.h"
 
 namespace shardmesh::checkpoint {
@@ -17,10 +17,10 @@ Queues queues_for(std::string_view operation, std::span<const DTensor> tensors,
                   const Streams& streams, Access access);
 
 /// A host buffer that data passes through on its way to or from components. It is pinned if there
-/// are GPUs among the queues, which must outlive it, as must the world.
+/// are GPUs among the queues, which must outlive it, as must the session.
 class Staging {
  public:
-  Staging(const World& world, const Queues& queues) : world_(world), queues_(queues) {}
+  Staging(const Session& session, const Queues& queues) : session_(session), queues_(queues) {}
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
   ~Staging();
@@ -34,7 +34,7 @@ class Staging {
   void wait();
 
  private:
-  const World& world_;
+  const Session& session_;
   const Queues& queues_;
   std::shared_ptr<char> buffer_;
   std::int64_t capacity_ = 0;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "shardmesh/checkpoint/error.h"
-#include "shardmesh/checkpoint/messenger.h"
+#include "shardmesh/collectives/communicator.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
 
@@ -12,15 +12,15 @@ namespace shardmesh::checkpoint {
 Team::Team(std::string operation, const std::vector<Mesh>& meshes, std::uint64_t fingerprint,
            const std::string& description)
     : name_(std::move(operation)) {
-  std::vector<std::int32_t> processes = world_->processes_of(name_, meshes);
-  if (processes.empty()) processes.push_back(world_->self());
+  std::vector<std::int32_t> processes = session_->processes_of(name_, meshes);
+  if (processes.empty()) processes.push_back(session_->self());
   operation_ = std::make_shared<const Operation>(
       Operation{Hasher().add(fingerprint).add_text(name_).add_all(processes).value(), processes,
                 fmt::format("{} of {}", name_, description)});
 }
 
 bool Team::is_member() const {
-  return std::binary_search(members().begin(), members().end(), world_->self());
+  return std::binary_search(members().begin(), members().end(), session_->self());
 }
 
 std::vector<std::string> Team::gather(const Work& work) {
@@ -34,7 +34,7 @@ std::string Team::broadcast(const Work& work) { return step(work, /*share=*/true
 void Team::keep_alive() {
   if (is_alone()) return;
   constexpr double kLongestSilence = 5;
-  const double seconds = std::min(world_->job()->monitor().timeout() / 4, kLongestSilence);
+  const double seconds = std::min(session_->links()->monitor().timeout() / 4, kLongestSilence);
   if (Clock::now() - last_round_ < std::chrono::duration<double>(seconds)) return;
   if (const Report verdict = round({}, false); failed_) raise(verdict);
 }
@@ -84,7 +84,8 @@ Team::Report Team::round(const Report& own, bool share) {
   const auto decode = [](const std::string& bytes) {
     return Report{static_cast<State>(bytes.at(0)), bytes.substr(1)};
   };
-  const Report verdict = decode(consult(*world_, operation_, encode(own), [&](const auto& all) {
+  Communicator& communicator = session_->communicator(members());
+  const Report verdict = decode(communicator.consult(operation_, encode(own), [&](const auto& all) {
     std::vector<Report> reports;
     reports.reserve(all.size());
     for (const std::string& bytes : all) reports.push_back(decode(bytes));
@@ -101,8 +102,7 @@ Team::Report Team::judge(std::vector<Report> reports, bool share) {
     Report& report = reports[m];
     if (report.state > State::kDone) {
       return {report.state,
-              fmt::format("{} failed: {}", rank_name(world_->job()->topology(), members()[m]),
-                          report.text)};
+              fmt::format("{} failed: {}", session_->name(members()[m]), report.text)};
     }
     busy |= report.state == State::kBusy;
     if (!report.text.empty()) results_[m] = std::move(report.text);  // It is sent only once.

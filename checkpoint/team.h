@@ -6,8 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "shardmesh/collectives/operation.h"
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/core/wait.h"
-#include "shardmesh/device/world.h"
 #include "shardmesh/runtime/profiler.h"
 
 namespace shardmesh::checkpoint {
@@ -25,12 +26,12 @@ class Team {
   Team(std::string operation, const std::vector<Mesh>& meshes, std::uint64_t fingerprint,
        const std::string& description);
 
-  const World& world() const { return *world_; }
+  const Session& session() const { return *session_; }
   /// Ascending. With no mesh, just this process.
   const std::vector<std::int32_t>& members() const { return operation_->members; }
   /// One that is not does its steps alone.
   bool is_member() const;
-  bool is_leader() const { return members()[0] == world_->self(); }
+  bool is_leader() const { return members()[0] == session_->self(); }
 
   /// Runs `work`, and returns when all members have. The leader gets each one's result.
   std::vector<std::string> gather(const Work& work);
@@ -53,7 +54,7 @@ class Team {
   Report judge(std::vector<Report> reports, bool share);
   [[noreturn]] void raise(const Report& failure) const;
 
-  std::shared_ptr<const World> world_ = World::current();
+  std::shared_ptr<const Session> session_ = Session::current();
   std::string name_;
   ProfilerRange range_{name_};
   OperationPtr operation_;

@@ -1,3 +1,7 @@
+#include <algorithm>
+#include <bit>
+#include <ranges>
+
 #include "shardmesh/cli/command.h"
 #include "shardmesh/collectives/library_info.h"
 #include "shardmesh/core/fail.h"
@@ -32,12 +36,51 @@ std::string describe(const LibraryInfo& library) {
                           : "not usable: " + library.problem;
 }
 
+struct LinkFinding {
+  std::string between;
+  std::string link;
+  std::string reason;
+};
+
+/// The link that a job started here would use for each kind of peer.
+std::vector<LinkFinding> find_links(const GpuSupport& cuda) {
+  const std::string unshared = shared_memory_problem();
+  const std::string unreadable = in_place_problem();
+  const std::string far = mpi_info().usable() ? "mpi, gloo or store" : "gloo or store";
+  std::vector<LinkFinding> links;
+  if (!unshared.empty()) {
+    links.push_back({"CPUs of one host", far, unshared});
+  } else if (!unreadable.empty()) {
+    links.push_back({"CPUs of one host", "shared_memory", unreadable});
+  } else {
+    links.push_back({"CPUs of one host", "in_place", "processes can read each other's memory"});
+  }
+  links.push_back(
+      {"CPUs of two hosts", far, "the launcher decides: mpirun, torchrun or any other"});
+  if (cuda.num_gpus == 0) return links;
+  links.push_back({"ranks on one GPU", unshared.empty() ? "cuda_ipc" : far,
+                   unshared.empty() ? "processes can pass each other handles" : unshared});
+  const bool all_reach = std::ranges::all_of(std::views::iota(0, cuda.num_gpus), [&](int gpu) {
+    return std::popcount(gpus_in_reach(gpu)) == cuda.num_gpus;
+  });
+  links.push_back({"two GPUs", "nccl",
+                   cuda.num_gpus == 1 ? "this machine shows only one"
+                   : all_reach ? "it is the default; SHARDMESH_PEER_ACCESS=1 selects cuda_ipc"
+                               : "not all of these GPUs have peer access"});
+  return links;
+}
+
 void print_json(const GpuSupport& cuda) {
   std::vector<JsonText> gpus;
   for (const GpuInfo& gpu : list_gpus()) {
     gpus.push_back(JsonText::object({{"name", gpu.name},
                                      {"memory_bytes", gpu.memory_bytes},
                                      {"compute_capability", capability(gpu)}}));
+  }
+  std::vector<JsonText> links;
+  for (const LinkFinding& link : find_links(cuda)) {
+    links.push_back(JsonText::object(
+        {{"between", link.between}, {"link", link.link}, {"reason", link.reason}}));
   }
   Console::print_json({{"version", SHARDMESH_VERSION},
                        {"cuda", JsonText::object({{"usable", cuda.num_gpus > 0},
@@ -46,7 +89,8 @@ void print_json(const GpuSupport& cuda) {
                                                   {"problem", unless_empty(cuda.problem)}})},
                        {"gpus", gpus},
                        {"nccl", library_json(nccl_info())},
-                       {"mpi", library_json(mpi_info())}});
+                       {"mpi", library_json(mpi_info())},
+                       {"links", links}});
 }
 
 void print(const GpuSupport& cuda, const Console& console) {
@@ -65,6 +109,9 @@ void print(const GpuSupport& cuda, const Console& console) {
   }
   rows.push_back({"NCCL", describe(nccl_info())});
   rows.push_back({"MPI", describe(mpi_info())});
+  for (const LinkFinding& link : find_links(cuda)) {
+    rows.push_back({link.between, fmt::format("{}, because {}", link.link, link.reason)});
+  }
   console.print_facts(rows);
 }
 
@@ -80,10 +127,11 @@ ExitCode run(const Arguments& arguments, const Console& console) {
 }  // namespace
 
 Command doctor_command() {
-  return {.name = "doctor",
-          .summary = "Report on the CUDA driver, GPUs, NCCL and MPI, and what to do about gaps",
-          .examples = {"--json"},
-          .run = run};
+  return {
+      .name = "doctor",
+      .summary = "Report on the CUDA driver, GPUs, NCCL, MPI and links, and what to do about gaps",
+      .examples = {"--json"},
+      .run = run};
 }
 
 }  // namespace shardmesh::cli

@@ -40,8 +40,11 @@ struct JobOptions {
 
   /// Processes with the same host name count as one host. The default is the machine's name.
   std::string host;
-  /// The physical GPU of this process. The default is its rank on the host, modulo the GPUs.
+  /// The physical GPU of this process. The default is its rank among its own job's processes on
+  /// the host, modulo the GPUs.
   std::optional<int> gpu;
+  /// Whether processes of one host share memory. The default is SHARDMESH_DIRECT, or else true.
+  std::optional<bool> direct;
 };
 
 }  // namespace shardmesh

@@ -17,4 +17,9 @@ struct LibraryInfo {
 LibraryInfo nccl_info();
 LibraryInfo mpi_info();
 
+/// These try what direct links need of this machine, and say what fails; empty if nothing does.
+std::string shared_memory_problem();
+/// It forks a child, which tries to read this process's memory.
+std::string in_place_problem();
+
 }  // namespace shardmesh

@@ -1,7 +1,7 @@
 #include "shardmesh/compat/dtensor_device.h"
 
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fail.h"
-#include "shardmesh/device/world.h"
 
 namespace shardmesh {
 
@@ -49,7 +49,7 @@ Dims DTensorDevice::check_pack(const std::vector<std::pair<Dims, DType>>& compon
   if (const std::lock_guard lock(mutex_); !meshes_.contains(mesh)) {
     fail<Internal>("Pack: mesh {} is not on this device; call AddMesh first", mesh.summary());
   }
-  const std::size_t count = World::current()->bind("Pack", mesh)->positions.size();
+  const std::size_t count = Session::current()->bind("Pack", mesh)->positions.size();
   if (components.size() != count || count == 0) {
     fail("Pack: there are {} components, and mesh {} has {} local devices; give one for each",
          components.size(), mesh.summary(), count);
@@ -76,9 +76,9 @@ Dims DTensorDevice::check_pack(const std::vector<std::pair<Dims, DType>>& compon
 }
 
 void DTensorDevice::move_to_device(Tensor& tensor, const Mesh& mesh, std::size_t component) const {
-  const auto world = World::current();
-  const auto bound = world->bind("Pack", mesh);
-  const Memory memory = world->memory_of(bound->placement[bound->positions.at(component)].rank);
+  const auto session = Session::current();
+  const auto bound = session->bind("Pack", mesh);
+  const Memory memory = session->memory_of(bound->placement[bound->positions.at(component)].rank);
   if (memory.is_gpu() && !tensor.memory().is_gpu()) tensor = engine_->copy(tensor, memory);
 }
 
@@ -126,7 +126,7 @@ std::variant<Resident<DTensor>, PendingDTensor> DTensorDevice::relayout(
     const auto* earlier = std::get_if<Worker::Future>(&source);
     const DTensor result = engine->relayout(
         earlier != nullptr ? earlier->peek()[0] : std::get<DTensor>(source), target, options);
-    World::current()->synchronize();  // It is in flight until the GPUs and the peers are done.
+    Session::current()->synchronize();  // It is in flight until the GPUs and the peers are done.
     return Worker::Tensors{result};
   });
   return PendingDTensor{shape, dtype, target, shared_from_this(), future};
@@ -134,7 +134,7 @@ std::variant<Resident<DTensor>, PendingDTensor> DTensorDevice::relayout(
 
 void DTensorDevice::synchronize() {
   if (worker_) worker_->synchronize();
-  World::current()->synchronize();
+  Session::current()->synchronize();
 }
 
 Counters DTensorDevice::stats() const {

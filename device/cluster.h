@@ -26,6 +26,20 @@ int client_id();
 int num_clients();
 std::string job_name();
 
+/// How this process reaches another, and why.
+struct PeerLinks {
+  std::string job;
+  int rank;
+  /// "in_place", "shared_memory", "mpi", "gloo", "store" or "none".
+  std::string cpu;
+  std::string cpu_reason;
+  /// "cuda_ipc", "nccl" or "none"; or a link for CPUs, if the data must go by the host.
+  std::string gpu;
+  std::string gpu_reason;
+};
+/// One for each other process, of joined jobs too.
+std::vector<PeerLinks> links();
+
 /// For `JobOptions::unique_id`. The process that calls this must be one of those that join.
 std::string unique_id();
 
@@ -37,6 +51,10 @@ int num_gpus();
 /// Makes a lone process pass data between its logical GPUs through NCCL, as it does between
 /// physical ones. It is for testing. The default is SHARDMESH_NCCL_SELF_SEND.
 void set_nccl_self_send(bool enabled);
+/// Has different GPUs of one host use each other's memory directly where they can, in place of
+/// NCCL. In a job, every process calls it before `initialize`. The default is
+/// SHARDMESH_PEER_ACCESS.
+void set_peer_access(bool enabled);
 
 struct MeshOptions {
   /// "CPU" by default, or else the type of `devices`.

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/core/contains.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
 #include "shardmesh/device/exec/request.h"
-#include "shardmesh/device/world.h"
 #include "shardmesh/layout/partition.h"
 #include "shardmesh/mesh/mesh_text.h"
 
@@ -24,7 +24,7 @@ class Collective {
         axes_(axes),
         splits_(layout_.splits()),
         partial_(layout_.partial()),
-        bound_(World::current()->bind(operation, layout_.mesh())) {
+        bound_(Session::current()->bind(operation, layout_.mesh())) {
     if (axes.empty()) fail("{}: no mesh axis is given; name one or more", operation);
     for (const std::string& axis : axes) {
       const std::optional<int> index = layout_.mesh().find_axis(axis);

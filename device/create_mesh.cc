@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <numeric>
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
 #include "shardmesh/device/cluster.h"
-#include "shardmesh/device/world.h"
 #include "shardmesh/mesh/device_name.h"
 
 namespace shardmesh {
@@ -63,8 +63,8 @@ std::vector<DeviceName> list_devices(std::int64_t size, const MeshOptions& optio
 }  // namespace
 
 Mesh create_mesh(const std::vector<MeshAxis>& axes, const MeshOptions& options) {
-  const auto world = World::current();
-  const Topology topology = world->topology(false);
+  const auto session = Session::current();
+  const Topology topology = session->topology(false);
   const Client& self = topology.clients[topology.self];
   const std::string job = options.job.empty() ? self.job : options.job;
   const int tasks = topology.size_of(job);
@@ -78,7 +78,7 @@ Mesh create_mesh(const std::vector<MeshAxis>& axes, const MeshOptions& options) 
     fail("create_mesh: unknown device type {}; use 'CPU' or 'GPU'", quote(options.device_type));
   }
 
-  const bool lone = world->job() == nullptr;
+  const bool lone = session->links() == nullptr;
   const bool one_job = tasks == std::ssize(topology.clients);
   MeshFields fields{.name = options.name, .axes = axes};
   for (const DeviceName& device :
@@ -100,7 +100,7 @@ Mesh create_mesh(const std::vector<MeshAxis>& axes, const MeshOptions& options) 
     }
   }
   Mesh mesh(std::move(fields));
-  world->bind("create_mesh", mesh);
+  session->bind("create_mesh", mesh);
   return mesh;
 }
 

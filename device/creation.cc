@@ -2,12 +2,12 @@
 
 #include <map>
 
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/exec/queues.h"
 #include "shardmesh/device/exec/request.h"
 #include "shardmesh/device/exec/resources.h"
 #include "shardmesh/device/generators.h"
-#include "shardmesh/device/world.h"
 #include "shardmesh/layout/axis_roles.h"
 #include "shardmesh/mesh/axis_set.h"
 #include "shardmesh/runtime/profiler.h"
@@ -49,7 +49,7 @@ class Blank {
     check_shape(operation_, shape, dtype);
     const Layout chosen = layout ? *layout : default_layout(operation_, std::ssize(shape));
     chosen.check_shape(operation_, shape);
-    World::current()->bind(operation_, chosen.mesh());  // So that its errors name the operation.
+    Session::current()->bind(operation_, chosen.mesh());  // So that its errors name the operation.
     return device.empty(shape, dtype, chosen, streams_);
   }
 

@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "shardmesh/core/fail.h"
-#include "shardmesh/device/exec/executable.h"
+#include "shardmesh/device/exec/own_gpus.h"
 #include "shardmesh/device/exec/plan_cache.h"
+#include "shardmesh/device/exec/run.h"
 #include "shardmesh/device/worker.h"
 #include "shardmesh/runtime/buffer.h"
 
@@ -12,9 +13,9 @@ namespace shardmesh {
 namespace {
 
 /// A whole array as a source or destination that is none of the logical devices.
-Disguise as_lone_array(std::string_view operation, const World& world, const DTensor& array) {
+Disguise as_lone_array(std::string_view operation, const Session& session, const DTensor& array) {
   const Memory memory = array.form()->components[0].form.memory;
-  return {array.layout(), Placement({world.slot_in(operation, memory, world.self())}), {0}};
+  return {array.layout(), Placement({session.slot_in(operation, memory, session.self())}), {0}};
 }
 
 Tensor allocate_dense(const Dims& shape, DType dtype, Memory memory, const Resources& resources,
@@ -51,34 +52,36 @@ Device& default_device() {
 
 std::vector<DTensor> Device::run(std::string_view operation, std::span<const Request> requests,
                                  const RelayoutOptions& options) {
-  const std::shared_ptr<const World> world = World::current();
-  const PlanCache::Query query{*world, operation, requests, options.plan};
+  const std::shared_ptr<const Session> session = Session::current();
+  const PlanCache::Query query{*session, operation, requests, options.plan,
+                               may_pool_own_gpus(*session, requests, *resources_)};
   std::shared_ptr<const Executable> executable = plans_->find(query);
   std::shared_ptr<Executable> fresh;
   if (!executable) {
-    executable = fresh =
-        std::make_shared<Executable>(world, std::string(operation), requests, options.plan);
+    executable = fresh = std::make_shared<Executable>(
+        session, std::string(operation), requests,
+        Executable::Options{options.plan, Pointers::kSameAlignment, query.pools_own_gpus});
   }
   const Queues queues(operation, options.streams, executable->memories());
   refuse_capture(operation, queues);
   Buffer::collect();
 
   std::vector<DTensor> results;
-  executable->or_fail_job([&] {
-    Binding binding = executable->bind(requests, *resources_, queues, results);
+  executable->or_fail([&] {
+    Binding binding(*executable, requests, *resources_, queues, results);
     if (fresh) {
-      fresh->compile(binding, Pointers::kSameAlignment);
+      fresh->compile(binding);
       plans_->insert(query, fresh);
     }
     binding.use(queues);
-    executable->run(binding, *resources_, queues);
+    shardmesh::run(*executable, binding, *resources_, queues);
   });
   return results;
 }
 
 DTensor Device::empty(const Dims& shape, DType dtype, const Layout& layout,
                       const Streams& streams) {
-  const Recipe recipe("empty", *World::current(), shape, dtype, layout);
+  const Recipe recipe("empty", *Session::current(), shape, dtype, layout);
   const Queues queues("empty", streams, recipe.memories());
   refuse_capture("empty", queues);
   Buffer::collect();
@@ -91,14 +94,14 @@ DTensor Device::distribute(const Tensor& whole, const Layout& layout,
                            const RelayoutOptions& options) {
   constexpr std::string_view kOperation = "distribute";
   layout.check_shape(kOperation, whole.shape());
-  const auto world = World::current();
-  const auto bound = world->bind(kOperation, layout.mesh());
+  const auto session = Session::current();
+  const auto bound = session->bind(kOperation, layout.mesh());
   const DTensor source(whole);
   const Request request{&source,
                         nullptr,
                         layout,
                         options.dtype.value_or(whole.dtype()),
-                        as_lone_array(kOperation, *world, source),
+                        as_lone_array(kOperation, *session, source),
                         Disguise{layout, bound->own, bound->positions}};
   return run(kOperation, {&request, 1}, options)[0];
 }
@@ -134,7 +137,7 @@ void Device::relayout_into(std::span<const DTensor> tensors, std::span<const DTe
 
 Tensor Device::gather(const DTensor& tensor) {
   constexpr std::string_view kOperation = "gather";
-  const auto world = World::current();
+  const auto session = Session::current();
   if (tensor.num_components() == 0) {
     fail("{}: this process holds no device of mesh {}; relayout the tensor to a mesh that it is in",
          kOperation, tensor.layout().mesh().summary());
@@ -142,10 +145,10 @@ Tensor Device::gather(const DTensor& tensor) {
   // The destination is one replica in the host memory of each process.
   std::vector<Slot> slots;
   std::int64_t own = 0;
-  for (const Rank& rank : world->bind(kOperation, tensor.layout().mesh())->placement.ranks()) {
+  for (const Rank& rank : session->bind(kOperation, tensor.layout().mesh())->placement.ranks()) {
     if (!slots.empty() && slots.back().rank.process == rank.process) continue;
-    if (rank.process == world->self()) own = std::ssize(slots);
-    slots.push_back(world->slot_in(kOperation, Memory::host(), rank.process));
+    if (rank.process == session->self()) own = std::ssize(slots);
+    slots.push_back(session->slot_in(kOperation, Memory::host(), rank.process));
   }
   const Layout replicas =
       Layout::replicated(Mesh::local({{"client", std::ssize(slots)}}), std::ssize(tensor.shape()));
@@ -155,7 +158,7 @@ Tensor Device::gather(const DTensor& tensor) {
   const Request request{&tensor,        &out,         replicas,
                         tensor.dtype(), std::nullopt, Disguise{replicas, Placement(slots), {own}}};
   run(kOperation, {&request, 1}, {});
-  world->await_verdict();
+  session->await_agreement();
   return whole;
 }
 
@@ -170,19 +173,19 @@ Tensor Device::copy(const Tensor& tensor, Memory memory, const Streams& streams)
 
 void Device::copy_into(const Tensor& tensor, const Tensor& out, const Streams& streams) {
   constexpr std::string_view kOperation = "copy";
-  const auto world = World::current();
+  const auto session = Session::current();
   const DTensor source(tensor);
   const DTensor destination(out);
   Request request = requests_for_destinations(kOperation, {&source, 1}, {&destination, 1}, {})[0];
-  request.from = as_lone_array(kOperation, *world, source);
-  request.to = as_lone_array(kOperation, *world, destination);
+  request.from = as_lone_array(kOperation, *session, source);
+  request.to = as_lone_array(kOperation, *session, destination);
   run(kOperation, {&request, 1}, {.streams = streams});
-  if (!out.memory().is_gpu()) world->await_verdict();
+  if (!out.memory().is_gpu()) session->await_agreement();
 }
 
 void Device::synchronize() {
   Worker::synchronize_all();
-  World::current()->synchronize();
+  Session::current()->synchronize();
   Buffer::collect();
 }
 
@@ -196,6 +199,12 @@ DeviceStats Device::stats() const {
                     .bytes_sent = r.bytes_sent,
                     .bytes_sent_between_hosts = r.bytes_sent_between_hosts,
                     .allocator = r.built_in->stats()};
+  for (int kind = 0; kind < kNumLinkKinds; ++kind) {
+    stats.bytes_by_link[std::string(name(static_cast<LinkKind>(kind)))] =
+        bytes_carried(static_cast<LinkKind>(kind));
+  }
+  const auto session = Session::current();
+  if (const Links* links = session->links()) stats.gpu_mappings = links->gpu_link().num_mappings();
   plans_->add_stats(stats);
   return stats;
 }

@@ -1,7 +1,7 @@
 #include "shardmesh/device/iterator.h"
 
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fail.h"
-#include "shardmesh/device/world.h"
 
 namespace shardmesh {
 namespace {
@@ -11,11 +11,11 @@ constexpr std::string_view kOperation = "DistributedIterator";
 /// For each GPU of the mesh, a stream that no other operation uses: the default stream's side queue
 /// carries large relayouts, so this is the side queue of that.
 Streams copy_streams(const Mesh& mesh) {
-  const auto world = World::current();
-  const auto bound = world->bind(kOperation, mesh);
+  const auto session = Session::current();
+  const auto bound = session->bind(kOperation, mesh);
   Streams streams;
   for (const std::int64_t position : bound->positions) {
-    const Memory memory = world->memory_of(bound->placement[position].rank);
+    const Memory memory = session->memory_of(bound->placement[position].rank);
     if (!memory.is_gpu()) continue;
     Backend& gpu = backend(memory);
     if (memory.ordinal >= std::ssize(streams)) streams.resize(memory.ordinal + 1);

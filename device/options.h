@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "shardmesh/plan/plan.h"
@@ -31,10 +33,16 @@ struct DeviceStats {
   std::int64_t exchanges = 0;      ///< Groups of sends and receives.
   std::int64_t native_collectives = 0;
   std::int64_t messages_sent = 0;
-  std::int64_t bytes_sent = 0;  ///< In messages to other ranks; native collectives are not counted.
+  std::int64_t bytes_sent = 0;  ///< To other ranks; native collectives are not counted.
   std::int64_t bytes_sent_between_hosts = 0;
   /// Of the built-in allocator, which serves results and staging memory unless it is replaced.
   AllocatorStats allocator;
+
+  // These are the whole process's, whichever Device did the work.
+
+  /// The bytes sent over each kind of link, by the names that `links()` gives.
+  std::map<std::string, std::int64_t> bytes_by_link;
+  std::int64_t gpu_mappings = 0;  ///< Other processes' allocations that are mapped here.
 };
 
 }  // namespace shardmesh

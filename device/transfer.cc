@@ -1,7 +1,8 @@
 #include "shardmesh/device/transfer.h"
 
 #include "shardmesh/core/fail.h"
-#include "shardmesh/device/exec/executable.h"
+#include "shardmesh/device/exec/own_gpus.h"
+#include "shardmesh/device/exec/run.h"
 #include "shardmesh/runtime/buffer.h"
 
 namespace shardmesh {
@@ -16,7 +17,7 @@ struct Transfer::State {
   std::vector<DTensor> destinations;
   std::shared_ptr<Resources> resources;
   std::unique_ptr<Executable> executable;
-  Binding binding;
+  std::optional<Binding> binding;
 
   LongMutex mutex;
   // As of the last ordinary run.
@@ -32,13 +33,16 @@ Transfer::Transfer(std::vector<DTensor> sources, std::vector<DTensor> destinatio
   s.resources = device.resources();
   const std::vector<Request> requests =
       requests_for_destinations(kOperation, s.sources, destinations, std::nullopt);
-  s.executable =
-      std::make_unique<Executable>(World::current(), std::string(kOperation), requests, options);
+  const auto session = Session::current();
+  s.executable = std::make_unique<Executable>(
+      session, std::string(kOperation), requests,
+      Executable::Options{options, Pointers::kFixed,
+                          may_pool_own_gpus(*session, requests, *s.resources)});
   Buffer::collect();
-  s.executable->or_fail_job([&] {
+  s.executable->or_fail([&] {
     const Queues queues(kOperation, {}, s.executable->memories());
-    s.binding = s.executable->bind(requests, *s.resources, queues, s.destinations);
-    s.executable->compile(s.binding, Pointers::kFixed);
+    s.binding.emplace(*s.executable, requests, *s.resources, queues, s.destinations);
+    s.executable->compile(*s.binding);
   });
 }
 
@@ -57,19 +61,22 @@ void Transfer::run(const Streams& streams) {
         "Transfer: only a transfer among GPUs that has already run once can be captured in a CUDA "
         "graph");
   }
-  s.executable->or_fail_job([&] {
+  s.executable->or_fail([&] {
     // A repeated run need not visit thousands of buffers to learn that nothing has changed.
     if (capturing) {
-      s.binding.use(queues);
+      s.binding->use(queues);
     } else if (s.queues != queues || s.buffer_changes != Buffer::changes()) {
       s.buffer_changes = Buffer::changes();
-      s.binding.use(queues);
+      s.binding->use(queues);
       s.queues = queues;
     }
-    s.executable->run(s.binding, *s.resources, queues);
+    shardmesh::run(*s.executable, *s.binding, *s.resources, queues);
   });
 }
 
-std::int64_t Transfer::scratch_bytes() const { return state_->executable->scratch_bytes(); }
+std::int64_t Transfer::scratch_bytes() const {
+  const std::lock_guard lock(state_->mutex);
+  return state_->binding->scratch_bytes();
+}
 
 }  // namespace shardmesh

@@ -20,12 +20,13 @@ class Transfer {
   Transfer& operator=(Transfer&&) noexcept;
   ~Transfer();
 
-  /// Allocates nothing, unless data passes between one process's CPU and another's GPU. Among GPUs
-  /// it can be captured in a CUDA graph after one ordinary run; the graph must not outlive the
-  /// Transfer, and its replays skip the ranks' agreement check.
+  /// After the first, a run allocates nothing, unless data passes between one process's CPU and
+  /// another's GPU. Among GPUs it can be captured in a CUDA graph after one ordinary run; the graph
+  /// must not outlive the Transfer, and its replays skip the ranks' agreement check.
   void run(const Streams& streams = {});
 
-  /// The staging memory that it holds in this process.
+  /// The staging memory that it holds in this process. Among processes that share a GPU, that is
+  /// known only after the first run.
   std::int64_t scratch_bytes() const;
 
  private:

@@ -8,6 +8,7 @@
 #include <set>
 #include <thread>
 
+#include "shardmesh/collectives/program_order.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/fork.h"
 #include "shardmesh/core/per_process.h"
@@ -151,7 +152,10 @@ Worker::~Worker() {
 
 Worker::Future Worker::submit(std::function<Tensors()> task) {
   static std::once_flag registered;
-  std::call_once(registered, [] { std::atexit(finish_all); });
+  std::call_once(registered, [] {
+    std::atexit(finish_all);
+    program_order_waiter = await_turn;
+  });
   State& state = *state_;
   const auto held = state.lock_when(
       [&] { return state.limit == 0 || state.submitted - state.finished < state.limit; });

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardmesh/device/world.h"
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/kernels/lru_cache.h"
 #include "shardmesh/layout/partition.h"
 #include "shardmesh/plan/traffic.h"
@@ -156,10 +156,10 @@ class Search {
     // Counting covers the whole mesh, and a loop asks about the same moves again and again.
     static auto* const counted = new LruCache<Move, std::int64_t, HashMove>(4096);
     if (place_alike(from, to)) return;
-    const std::shared_ptr<const World> world = World::current();
+    const std::shared_ptr<const Session> session = Session::current();
     Move move{signature_.shape(operand),
-              {dtype, from, world->bind(operation_, from.mesh())->placement},
-              {dtype, to, world->bind(operation_, to.mesh())->placement}};
+              {dtype, from, session->bind(operation_, from.mesh())->placement},
+              {dtype, to, session->bind(operation_, to.mesh())->placement}};
     std::replace(move.shape.begin(), move.shape.end(), Dimension::kUnknown, std::int64_t{1});
     const std::int64_t bytes =
         counted->get(move, [&] { return count_traffic(move).total_bytes(); });

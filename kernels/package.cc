@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/tensor/overlap.h"
-#include "shardmesh/device/world.h"
 #include "shardmesh/kernels/components.h"
 #include "shardmesh/kernels/device_calls.h"
 #include "shardmesh/kernels/shard_work.h"
@@ -137,13 +137,13 @@ std::vector<std::pair<std::string, DTensor>> Package::operator()(const Inputs& i
   check_destinations(manifest.op, {}, destinations);
   const Choice choice = choose(manifest.op, invocation, options, /*needs_gpus=*/true);
 
-  const std::shared_ptr<const World> world = World::current();
-  const std::shared_ptr<const BoundMesh> bound = world->bind(manifest.op, choice.mesh);
+  const std::shared_ptr<const Session> session = Session::current();
+  const std::shared_ptr<const BoundMesh> bound = session->bind(manifest.op, choice.mesh);
   const std::shared_ptr<Runtime> runtime = Runtime::shared();
   std::vector<ShardWork> works;
   std::vector<Memory> memories;
   for (const std::int64_t position : bound->positions) {
-    const Memory memory = world->memory_of(bound->placement[position].rank);
+    const Memory memory = session->memory_of(bound->placement[position].rank);
     if (std::count(memories.begin(), memories.end(), memory) == 0) memories.push_back(memory);
     works.push_back(ShardWork::plan(*content_, invocation, choice, position,
                                     cuda_driver(memory.ordinal).facts(), *runtime));

@@ -81,6 +81,12 @@ void BoxOp::narrow(std::size_t dim, Range range) {
       [&](Operand& operand) { operand.address.offset += range.start * operand.strides[dim]; });
 }
 
+Operand dense_operand(Address address, const Dims& extent, DType dtype) {
+  Operand operand{address, dense_strides(extent)};
+  for (std::int64_t& stride : operand.strides) stride *= size_of(dtype);
+  return operand;
+}
+
 void append_part(BoxOp op, Range part, std::vector<BoxOp>& out) {
   if (part.empty()) return;
   op.merge_dims();

@@ -54,6 +54,9 @@ struct BoxOp {
   void narrow(std::size_t dim, Range range);
 };
 
+/// A box that lies row-major, with no gaps, from `address` on.
+Operand dense_operand(Address address, const Dims& extent, DType dtype);
+
 /// Appends ops that cover `part` of the elements of `op`, in row-major order.
 void append_part(BoxOp op, Range part, std::vector<BoxOp>& out);
 

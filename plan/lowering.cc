@@ -67,10 +67,15 @@ class Component {
 };
 
 /// Lays out each round's messages in staging memory, and turns its tasks into ops.
+///
+/// Take rank 0 of two, going from rows to columns. It has three tasks: keep the top left block,
+/// send the top right one, and receive the bottom left one. The first becomes an op. The second is
+/// strided, so it becomes an op that packs it and a send; the third is contiguous in the result, so
+/// it becomes only a receive. With a direct peer, those two are an offer and an intake instead.
 class RoundBuilder {
  public:
-  RoundBuilder(const Plan& plan, const Rank& rank, const ComponentViews& views)
-      : plan_(plan), views_(views) {
+  RoundBuilder(const Plan& plan, const Rank& rank, const ComponentViews& views, const Reach& reach)
+      : plan_(plan), views_(views), reach_(reach) {
     for (std::size_t tensor = 0; tensor < plan.num_tensors(); ++tensor) {
       if (plan.move_index(tensor) == planned_.size()) {
         planned_.push_back(std::make_unique<Planned>(plan.move(tensor), rank));
@@ -93,13 +98,11 @@ class RoundBuilder {
       for_each_task(share, [&] { lower(); });
       flush();
       components_.clear();
+      last_offers_.clear();
       recent_ = {};
     }
     scratch_bytes = std::max(scratch_bytes, used_);
-    while (!round_.empty() && round_.back().ops.empty() && round_.back().sends.empty() &&
-           round_.back().receives.empty()) {
-      round_.pop_back();
-    }
+    while (!round_.empty() && round_.back().empty()) round_.pop_back();
     return std::move(round_);
   }
 
@@ -134,10 +137,18 @@ class RoundBuilder {
     return task_->part.size() * wire_size(way) < kOwnMessageBytes;
   }
 
+  bool is_direct(const Port& port) const {
+    return reach_.is_direct && port.is_message() && reach_.is_direct(port.peer);
+  }
+  /// After the first exchange, a direct peer reads a result as it lies.
+  DType direct_wire(Direction way) const {
+    return exchange(way) == 0 ? wire(way) : move_->to.dtype;
+  }
+
   void measure_bundles() {
     const auto measure = [&](Direction way, std::span<const Port> ports) {
       for (const Port& port : ports) {
-        if (!port.is_message() || !is_small(way)) continue;
+        if (!port.is_message() || !is_small(way) || is_direct(port)) continue;
         Bundle& b = bundles_.add(2 * exchange(way) + way, port.peer);
         ++b.pieces;
         b.bytes = align(b.bytes, wire_size(way)) + bytes(way);
@@ -210,6 +221,7 @@ class RoundBuilder {
   }
 
   std::optional<Address> contiguous(const OperandRef& operand, DType dtype) const {
+    if (operand.address.base >= reach_.first_foreign_base) return std::nullopt;
     return contiguous_part(extent_, operand.address, *operand.strides, dtype, part_);
   }
 
@@ -239,7 +251,7 @@ class RoundBuilder {
 
   /// Where the current part will lie as a message once the op has run, if anywhere.
   std::optional<Address> sendable_in_place() {
-    if (op_.sources.size() == 1 && op_.from == wire(kSend)) {
+    if (task_->num_sources == 1 && !takes_offers_ && op_.from == wire(kSend)) {
       if (const auto at = contiguous(op_.sources[0], op_.from)) return at;
     }
     return op_.to == wire(kSend) ? contiguous_destination().second : std::nullopt;
@@ -250,7 +262,7 @@ class RoundBuilder {
     staged_.clear();
     std::optional<Address> alone;
     for (const Port& port : current_->routes.sinks(*task_)) {
-      if (!port.is_message()) continue;
+      if (!port.is_message() || is_direct(port)) continue;
       if (const auto address = join_bundle(kSend, port.peer)) {
         staged_.push_back(message_view(*address, kSend));
         continue;
@@ -262,6 +274,46 @@ class RoundBuilder {
       }
       post(kSend, {port.peer, *alone, bytes(kSend)});
     }
+  }
+
+  /// Offers the current part, which lies in `view` once the task's stage has run.
+  void offer(std::int32_t peer, const OperandRef& view, DType dtype) {
+    std::vector<Offer>& offers = round_[task_->stage + 1].offers;
+    const std::int64_t operands = task_->stage == 0 ? current_->tilings[kFrom].pending.size() : 1;
+    // The peer reads all the operands of one cell at once, so they make one offer.
+    auto* last =
+        operands > 1 ? &last_offers_.try_emplace(peer, SIZE_MAX, 0).first->second : nullptr;
+    if (last != nullptr && last->first == task_->box) {
+      offers[last->second].views.push_back({view.address, *view.strides});
+      return;
+    }
+    if (last != nullptr) *last = {task_->box, offers.size()};
+    offers.push_back({peer,
+                      extent_,
+                      part_,
+                      {{view.address, *view.strides}},
+                      dtype,
+                      direct_wire(kSend),
+                      operands});
+  }
+
+  /// Makes the current op, whose direct sources are still missing, an intake.
+  void take_in(std::span<const Port> ports) {
+    Intake intake{{extent_, {}, {}, direct_wire(kReceive), op_.to, op_.reduction}, part_};
+    auto local = op_.sources.begin();
+    for (const Port& port : ports) {
+      intake.peers.push_back(is_direct(port) ? port.peer.process : Intake::kLocal);
+      if (is_direct(port)) {
+        intake.op.sources.push_back(dense_operand({}, extent_, intake.op.from));
+      } else {
+        intake.op.sources.push_back({local->address, *local->strides});
+        ++local;
+      }
+    }
+    for (const OperandRef& sink : op_.destinations) {
+      intake.op.destinations.push_back({sink.address, *sink.strides});
+    }
+    round_[task_->stage].intakes.push_back(std::move(intake));
   }
 
   /// Lets go of everything that the ops so far point to.
@@ -289,20 +341,32 @@ class RoundBuilder {
     for (const Port& port : routes.sinks(*task_)) {
       if (!port.is_message()) op_.destinations.push_back(component_view(kTo, port.position));
     }
+    const std::optional<OperandRef> result =
+        op_.destinations.empty() ? std::nullopt : std::optional(op_.destinations[0]);
+    takes_offers_ = false;
     for (const Port& port : routes.sources(*task_)) {
-      if (port.is_message()) {
+      if (is_direct(port)) {
+        takes_offers_ = true;
+      } else if (port.is_message()) {
         receive(port.peer);
       } else {
         op_.sources.push_back(component_view(kFrom, port.position));
       }
     }
     send();
+    for (const Port& port : routes.sinks(*task_)) {
+      if (!is_direct(port)) continue;
+      const bool first = task_->stage == 0;
+      offer(port.peer.process, first ? op_.sources[0] : *result, first ? op_.from : op_.to);
+    }
 
     // Messages in another dtype than the result's take an op of their own.
     const bool apart = !staged_.empty() && wire(kSend) != op_.to;
     if (!apart) {
       for (const OperandRef& operand : staged_) op_.destinations.push_back(operand);
     }
+    // Only a relay sends in another dtype, and its source is on another host.
+    if (takes_offers_) return take_in(routes.sources(*task_));
     std::vector<BoxOp>& ops = round_[task_->stage].ops;
     if (!op_.destinations.empty()) series_[0].add(op_, ops);
     if (apart) {
@@ -314,6 +378,7 @@ class RoundBuilder {
 
   const Plan& plan_;
   const ComponentViews& views_;
+  const Reach& reach_;
   std::vector<std::unique_ptr<Planned>> planned_;
 
   // Of the current round.
@@ -330,6 +395,8 @@ class RoundBuilder {
   std::map<std::pair<SideIndex, std::int32_t>, Component> components_;
   std::array<std::pair<std::int32_t, Component*>, 2> recent_{};
   std::array<OpSeries, 2> series_;
+  /// By peer: the box of the last operand offered to it, and that offer's index.
+  std::map<std::int32_t, std::pair<std::size_t, std::size_t>> last_offers_;
 
   // Of the current task.
   const Task* task_ = nullptr;
@@ -337,13 +404,15 @@ class RoundBuilder {
   Dims extent_;
   std::array<Dims, kMaxStages> message_strides_;  // By exchange; empty until they are needed.
   OpSketch op_;
+  bool takes_offers_ = false;
   std::vector<OperandRef> staged_;
 };
 
 }  // namespace
 
-Schedule lower_routes(const Plan& plan, const Rank& rank, const ComponentViews& views) {
-  RoundBuilder builder(plan, rank, views);
+Schedule lower_routes(const Plan& plan, const Rank& rank, const ComponentViews& views,
+                      const Reach& reach) {
+  RoundBuilder builder(plan, rank, views, reach);
   Schedule schedule{.lanes = plan.rounds().lanes()};
   for (std::int64_t r = 0; r < plan.rounds().size(); ++r) {
     schedule.rounds.push_back(builder.build(plan.rounds()[r], schedule.scratch_bytes));

@@ -18,7 +18,8 @@ struct NativeCollective {
   CollectiveKind kind;
   /// Positions that differ only on these axes form a group, in this order.
   AxisSet axes;
-  std::int64_t root = 0;  ///< For a broadcast.
+  std::int64_t root = 0;   ///< For a broadcast.
+  std::int64_t parts = 1;  ///< It runs on this many parts of the components, one after the other.
 };
 
 /// Requires one device in each process. Reductions qualify only where the library's own keeps

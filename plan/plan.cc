@@ -1,6 +1,7 @@
 #include "shardmesh/plan/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -26,14 +27,21 @@ std::vector<Rank> all_ranks(const std::vector<Move>& moves) {
   return ranks;
 }
 
-/// A native collective is one round, and a rank with strided components stages both whole.
-bool native_fits(const Move& move, const PlanOptions& options) {
+/// The parts that keep a native collective under the cap, or 0 if none do. A rank with strided
+/// components stages both, and the others cannot know that, so all cut alike.
+std::int64_t native_parts(const Move& move, CollectiveKind kind, const PlanOptions& options) {
   const double elements =
       Tiling::of_source(move).shard_bound() + Tiling::of_destination(move).shard_bound();
   const double bytes = elements * static_cast<double>(size_of(move.to.dtype)) + kStagingAlignment;
   const bool mpi = move.to.placement[0].rank.kind == DeviceKind::kCpu;  // It counts in 32 bits.
-  return (!mpi || bytes <= INT32_MAX) &&
-         (!options.max_scratch || bytes <= static_cast<double>(*options.max_scratch));
+  const auto cap = static_cast<double>(
+      std::min(options.max_scratch.value_or(kDefaultMaxScratch), mpi ? INT32_MAX : INT64_MAX));
+  if (bytes <= cap) return 1;
+  // A part of an all-gather or a reduce-scatter is not contiguous, even in a dense component.
+  const bool by_element = kind == CollectiveKind::kAllReduce || kind == CollectiveKind::kBroadcast;
+  if (!by_element || options.max_scratch) return 0;
+  constexpr double kRoomForCuts = 4096;
+  return static_cast<std::int64_t>(std::ceil(bytes / (cap - kRoomForCuts)));
 }
 
 }  // namespace
@@ -47,7 +55,8 @@ Plan::Plan(const std::vector<Move>& moves, const PlanOptions& options, std::stri
 
   if (moves.size() == 1 && options.native_collectives && bounds[0].bytes > 0) {
     native_ = find_native_collective(moves[0], options.fast_reductions);
-    if (native_ && !native_fits(moves[0], options)) native_.reset();
+    if (native_) native_->parts = native_parts(moves[0], native_->kind, options);
+    if (native_ && native_->parts == 0) native_.reset();
     if (native_) bounds[0] = {};
   }
   const auto gpus = std::count_if(ranks_.begin(), ranks_.end(),

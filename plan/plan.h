@@ -16,8 +16,7 @@ inline constexpr std::int64_t kDefaultMaxScratch = std::int64_t{256} << 20;
 
 /// Every process that takes part in an operation must pass the same.
 struct PlanOptions {
-  /// A hard cap on each rank's staging memory, in bytes. Unset, it is kDefaultMaxScratch, which
-  /// only a native collective on strided components may pass.
+  /// A hard cap on each rank's staging memory, in bytes. Unset, it is kDefaultMaxScratch.
   std::optional<std::int64_t> max_scratch;
   /// Whether NCCL's or MPI's own collective runs where the plan is exactly one.
   bool native_collectives = true;

@@ -97,7 +97,7 @@ std::string Plan::to_string() const {
                      format_bytes(inside + between), format_bytes(inside), format_bytes(between));
   return out + fmt::format("  {}, {}, at most {} of scratch on a rank",
                            count_of(std::ssize(ranks_), "rank", "ranks"),
-                           count_of(rounds_.size(), "round", "rounds"),
+                           count_of(native_ ? native_->parts : rounds_.size(), "round", "rounds"),
                            format_bytes(found.scratch_bytes));
 }
 

@@ -7,51 +7,59 @@
 namespace shardmesh {
 namespace {
 
-Operand dense_operand(Address address, const Dims& extent, DType dtype) {
-  Operand operand{address, dense_strides(extent)};
-  for (std::int64_t& stride : operand.strides) stride *= size_of(dtype);
-  return operand;
-}
-
-/// One collective between a copy in and a copy out, each only for a strided component.
+/// One collective for each part, between a copy in and a copy out that only a strided component
+/// needs.
 Schedule native_schedule(const Plan& plan, const NativeCollective& native, const Rank& rank,
                          const ComponentViews& views) {
   const Move& move = plan.move(0);
   const DType dtype = move.to.dtype;
   const std::int64_t position = move.to.placement.positions_in(rank).at(0);
   const std::int64_t first = position - native.axes.offset_of(native.axes.index_of(position));
-  CollectiveCall call{.kind = native.kind,
-                      .root = static_cast<std::int32_t>(native.root),
-                      .count = INT64_MAX,
-                      .dtype = dtype,
-                      .reduction = move.from.layout.partial().reduction};
+  CollectiveCall common{.kind = native.kind,
+                        .root = static_cast<std::int32_t>(native.root),
+                        .count = INT64_MAX,
+                        .dtype = dtype,
+                        .reduction = move.from.layout.partial().reduction};
   for (std::int64_t k = 0; k < native.axes.size(); ++k) {
-    call.group.push_back(move.to.placement[first + native.axes.offset_of(k)].rank.process);
+    common.group.push_back(move.to.placement[first + native.axes.offset_of(k)].rank.process);
   }
 
-  Schedule schedule{.rounds = {Round(2)}};
-  Round& round = schedule.rounds[0];
-  for (const SideIndex side : {kFrom, kTo}) {
-    const Side& end = side == kFrom ? move.from : move.to;
-    if (!end.placement[position].present()) continue;
-    const Dims extent = end.layout.shard_shape(move.shape, position);
-    const Range all{0, num_elements(extent)};
-    if (all.empty()) return {.rounds = {Round()}};  // As for the whole group.
-    call.count = std::min(call.count, all.size());
-    const ComponentView view = views ? views(0, side, position) : ComponentView{1 + side, nullptr};
-    Operand component{{view.base, 0}, view.strides ? *view.strides : dense_strides(extent)};
-    for (std::int64_t& stride : component.strides) stride *= size_of(dtype);
-    Address& address = side == kFrom ? call.input : call.output;
-    address = component.address;
-    if (contiguous_part(extent, address, component.strides, dtype, all)) continue;
-    address = {kScratchBase, round_up(schedule.scratch_bytes, kStagingAlignment)};
-    schedule.scratch_bytes = address.offset + all.size() * size_of(dtype);
-    BoxOp op{extent, {component}, {dense_operand(address, extent, dtype)}, dtype, dtype};
-    if (side == kTo) std::swap(op.sources, op.destinations);
-    append_part(std::move(op), all, round[side].ops);
-  }
-  if (!move.from.placement[position].present()) call.input = call.output;
-  round[0].collective = std::move(call);
+  Schedule schedule;
+  const auto make_round = [&](std::int64_t number) {
+    Round round(2);
+    CollectiveCall call = common;
+    std::int64_t staged = 0;
+    for (const SideIndex side : {kFrom, kTo}) {
+      const Side& end = side == kFrom ? move.from : move.to;
+      if (!end.placement[position].present()) continue;
+      const Dims extent = end.layout.shard_shape(move.shape, position);
+      const Range part{cut(num_elements(extent), number, native.parts, kCutGrain),
+                       cut(num_elements(extent), number + 1, native.parts, kCutGrain)};
+      if (part.empty()) return Round();  // As for the whole group.
+      call.count = std::min(call.count, part.size());
+      const ComponentView view =
+          views ? views(0, side, position) : ComponentView{1 + side, nullptr};
+      Operand component{{view.base, 0}, view.strides ? *view.strides : dense_strides(extent)};
+      for (std::int64_t& stride : component.strides) stride *= size_of(dtype);
+      Address& address = side == kFrom ? call.input : call.output;
+      if (const auto at =
+              contiguous_part(extent, component.address, component.strides, dtype, part)) {
+        address = *at;
+        continue;
+      }
+      address = {kScratchBase, round_up(staged, kStagingAlignment)};
+      staged = address.offset + part.size() * size_of(dtype);
+      const Address whole{kScratchBase, address.offset - part.start * size_of(dtype)};
+      BoxOp op{extent, {component}, {dense_operand(whole, extent, dtype)}, dtype, dtype};
+      if (side == kTo) std::swap(op.sources, op.destinations);
+      append_part(std::move(op), part, round[side].ops);
+    }
+    if (!move.from.placement[position].present()) call.input = call.output;
+    schedule.scratch_bytes = std::max(schedule.scratch_bytes, staged);
+    round[0].collective = std::move(call);
+    return round;
+  };
+  for (std::int64_t r = 0; r < native.parts; ++r) schedule.rounds.push_back(make_round(r));
   return schedule;
 }
 
@@ -73,9 +81,10 @@ void separate_lanes(Schedule& schedule) {
 
 }  // namespace
 
-Schedule make_schedule(const Plan& plan, const Rank& rank, const ComponentViews& views) {
+Schedule make_schedule(const Plan& plan, const Rank& rank, const ComponentViews& views,
+                       const Reach& reach) {
   if (const auto& native = plan.native()) return native_schedule(plan, *native, rank, views);
-  Schedule schedule = lower_routes(plan, rank, views);
+  Schedule schedule = lower_routes(plan, rank, views, reach);
   if (schedule.lanes > 1) separate_lanes(schedule);
   return schedule;
 }

@@ -33,12 +33,40 @@ struct CollectiveCall {
   Reduction reduction;
 };
 
-/// Runs `ops`, which are independent of each other, and then exchanges.
+/// Part of a box that a direct peer takes from this rank's components, with no staging.
+struct Offer {
+  std::int32_t peer;  ///< A process.
+  Dims extent;
+  Range part;                  ///< Of the box's elements, in row-major order.
+  std::vector<Operand> views;  ///< Several if this rank holds several operands of one reduction.
+  DType dtype;
+  DType wire;             ///< As the peer reads them.
+  std::int64_t operands;  ///< The number of sources of the peer's op.
+};
+
+/// Part of an op, some of whose sources are offers. Between two ranks, they match in order.
+struct Intake {
+  static constexpr std::int32_t kLocal = -1;
+
+  BoxOp op;  ///< Over the whole box. A source that is an offer has dense strides and no address.
+  Range part;
+  std::vector<std::int32_t> peers;  ///< By source: a process, or kLocal.
+};
+
+/// Runs `ops` and `intakes`, which are independent of each other, while the direct peers take the
+/// `offers`; and then exchanges messages.
 struct Stage {
   std::vector<BoxOp> ops;
+  std::vector<Offer> offers;
+  std::vector<Intake> intakes;
   std::vector<Message> sends;
   std::vector<Message> receives;
   std::optional<CollectiveCall> collective;
+
+  bool empty() const {
+    return ops.empty() && offers.empty() && intakes.empty() && sends.empty() && receives.empty() &&
+           !collective;
+  }
 };
 
 using Round = std::vector<Stage>;
@@ -58,7 +86,16 @@ struct ComponentView {
 using ComponentViews =
     std::function<ComponentView(std::size_t tensor, SideIndex side, std::int64_t position)>;
 
+/// What a rank's links let it do. Its messages to the other peers match theirs whatever this says.
+struct Reach {
+  /// Whether boxes pass to and from a peer as offers. Both must say the same; null means never.
+  std::function<bool(const Rank& peer)> is_direct;
+  /// Bases from this one on are other processes' memory, which no message starts or ends in.
+  std::int32_t first_foreign_base = INT32_MAX;
+};
+
 /// With no `views`, takes every component to be dense, and gives bases that mean nothing.
-Schedule make_schedule(const Plan& plan, const Rank& rank, const ComponentViews& views = {});
+Schedule make_schedule(const Plan& plan, const Rank& rank, const ComponentViews& views = {},
+                       const Reach& reach = {});
 
 }  // namespace shardmesh

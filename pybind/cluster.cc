@@ -4,73 +4,34 @@
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/pybind/bindings.h"
+#include "shardmesh/pybind/torch_store.h"
 
 namespace shardmesh::python {
 namespace {
-
-/// Calls a store with the interface of torch.distributed's, from any thread.
-class TorchStore final : public Store {
- public:
-  explicit TorchStore(py::object store) : store_(keep(std::move(store))) {}
-
-  void set(const std::string& key, const std::string& value) override {
-    call([&] { store_->attr("set")(full(key), py::bytes(value)); });
-  }
-
-  // Its `get` would wait for a missing key. Each key has one eraser, so none vanishes in between.
-  std::optional<std::string> get(const std::string& key) override {
-    if (!contains(key)) return std::nullopt;
-    return call([&] { return store_->attr("get")(full(key)).cast<std::string>(); });
-  }
-
-  bool contains(const std::string& key) override {
-    return call([&] { return store_->attr("check")(std::vector{full(key)}).cast<bool>(); });
-  }
-
-  void erase(const std::string& key) override {
-    call([&] { store_->attr("delete_key")(full(key)); });
-  }
-
- private:
-  static std::string full(const std::string& key) { return "shardmesh." + key; }
-
-  template <class Call>
-  static std::invoke_result_t<Call> call(Call make) {
-    const HeldGil gil;
-    try {
-      return make();
-    } catch (const py::error_already_set& error) {
-      if (!error.matches(PyExc_Exception)) throw;
-      const std::string_view what = error.what();
-      fail<CommunicationError>("the store failed: {}", what.substr(0, what.find('\n')));
-    }
-  }
-
-  std::shared_ptr<py::object> store_;
-};
 
 void start(double timeout, std::optional<int> rank, std::optional<int> size,
            const py::object& directory, const py::object& store, const py::object& all_gather,
            const std::optional<py::bytes>& id, const std::optional<std::string>& job,
            const std::optional<std::map<std::string, int>>& jobs,
-           const std::optional<std::string>& host, std::optional<int> gpu) {
+           const std::optional<std::string>& host, std::optional<int> gpu,
+           std::optional<bool> direct) {
   JobOptions options{.timeout = timeout,
                      .rank = rank,
                      .size = size,
                      .job = job.value_or(""),
                      .host = host.value_or(""),
-                     .gpu = gpu};
+                     .gpu = gpu,
+                     .direct = direct};
   if (id) options.unique_id = *id;
   if (jobs) options.jobs = *jobs;
   if (!directory.is_none()) {
     options.directory = py::module_::import("os").attr("fsencode")(directory).cast<std::string>();
   }
   const py::module_ launch = py::module_::import("shardmesh._launch");
-  if (!store.is_none())
-    options.store = std::make_shared<TorchStore>(launch.attr("own_connection")(store));
+  if (!store.is_none()) options.store = wrap_torch_store(launch.attr("own_connection")(store));
   options.launcher_store = [&]() -> std::shared_ptr<Store> {
     const HeldGil gil;
-    return std::make_shared<TorchStore>(launch.attr("torch_store")(timeout));
+    return wrap_torch_store(launch.attr("torch_store")(timeout));
   };
   if (!all_gather.is_none()) {
     options.all_gather = [&](const std::string& bytes) {
@@ -87,6 +48,16 @@ void stop() {
     py::module_::import("warnings")
         .attr("warn")("shardmesh: " + *failure, py::handle(PyExc_RuntimeWarning));
   }
+}
+
+py::list list_links() {
+  py::list peers;
+  for (const PeerLinks& peer : without_gil(links)) {
+    peers.append(py::dict("job"_a = peer.job, "rank"_a = peer.rank, "cpu"_a = peer.cpu,
+                          "cpu_reason"_a = peer.cpu_reason, "gpu"_a = peer.gpu,
+                          "gpu_reason"_a = peer.gpu_reason));
+  }
+  return peers;
 }
 
 Mesh make_mesh(py::handle axes, const std::optional<std::string>& device_type, py::handle devices,
@@ -122,8 +93,10 @@ void bind_cluster(py::module_& module) {
              "size"_a = py::none(), "directory"_a = py::none(), "store"_a = py::none(),
              "all_gather"_a = py::none(), "unique_id"_a = py::none(), "job"_a = py::none(),
              "jobs"_a = py::none(), "host"_a = py::none(), "gpu"_a = py::none(),
+             "direct"_a = py::none(),
              "Joins the job's other processes. Under torchrun, mpirun and Slurm it needs no "
-             "arguments. timeout is the seconds that any one wait may take.");
+             "arguments. timeout is the seconds that any one wait may take. direct=False keeps "
+             "processes of one host from sharing memory.");
   module.def("shutdown", &stop,
              "Leaves the job, so that initialize can start afresh. Also runs at exit.");
   module.def("is_initialized", &is_initialized,
@@ -138,6 +111,12 @@ void bind_cluster(py::module_& module) {
              "Gives this process count GPUs, which share its physical ones; 0 undoes it.");
   module.def("set_nccl_self_send", &set_nccl_self_send, "enabled"_a, WithoutGil(),
              "For testing: passes data between logical GPUs through NCCL.");
+  module.def("set_peer_access", &set_peer_access, "enabled"_a, WithoutGil(),
+             "Has GPUs of one host use each other's memory directly where they can, in place of "
+             "NCCL. In a job, call it before initialize.");
+  module.def("links", &list_links,
+             "For each other process: its job and rank, and the link that carries CPU and GPU data "
+             "to it, with the reason.");
   module.def("num_gpus", &num_gpus, WithoutGil(), "The GPUs that a mesh can use in this process.");
   module.def("create_mesh", &make_mesh, "axes"_a, "device_type"_a = py::none(), py::kw_only(),
              "devices"_a = py::none(), "clients"_a = py::none(), "job"_a = py::none(),

@@ -5,7 +5,8 @@ set_source_files_properties(cpu/rows.cc TARGET_DIRECTORY shardmesh PROPERTIES CO
 
 if(SHARDMESH_HAS_CUDA)
   target_sources(shardmesh PRIVATE cuda/box_kernel.cu cuda/context.cc cuda/cuda_backend.cc
-    cuda/cuda_program.cc cuda/cuda_queue.cc cuda/gpu.cc cuda/pinned.cc)
+    cuda/cuda_program.cc cuda/cuda_queue.cc cuda/cuda_sharing.cc cuda/gate_kernel.cu cuda/gpu.cc
+    cuda/pinned.cc)
   # Linked statically, so the library loads on a machine with no CUDA at all.
   target_link_libraries(shardmesh PRIVATE CUDA::cudart_static)
   # Warning 128 is for code that only some template instances reach.

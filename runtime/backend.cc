@@ -17,12 +17,7 @@ std::array<std::atomic<Backend*>, kMostGpus> gpu_backends;
 std::atomic<std::uint32_t> forks_at_start{0};
 
 Backend& start_gpu(int ordinal) {
-  const GpuSupport& support = gpu_support();
-  if (support.num_gpus == 0) fail<Unavailable>("a GPU is needed, but {}", support.problem);
-  if (ordinal < 0 || ordinal >= std::min(support.num_gpus, kMostGpus)) {
-    fail<Unavailable>("GPU {} is needed, but this process sees {}; check CUDA_VISIBLE_DEVICES",
-                      ordinal, support.num_gpus);
-  }
+  check_gpu(ordinal);
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   if (gpu_backends[ordinal] == nullptr) {
@@ -33,6 +28,15 @@ Backend& start_gpu(int ordinal) {
 }
 
 }  // namespace
+
+void check_gpu(int ordinal) {
+  const GpuSupport& support = gpu_support();
+  if (support.num_gpus == 0) fail<Unavailable>("a GPU is needed, but {}", support.problem);
+  if (ordinal < 0 || ordinal >= std::min(support.num_gpus, kMostGpus)) {
+    fail<Unavailable>("GPU {} is needed, but this process sees {}; check CUDA_VISIBLE_DEVICES",
+                      ordinal, support.num_gpus);
+  }
+}
 
 Backend& backend(Memory memory) {
   if (!memory.is_gpu()) return cpu_backend();

@@ -50,8 +50,12 @@ using QueuePtr = std::shared_ptr<Queue>;
 class Program {
  public:
   virtual ~Program() = default;
-  /// On a GPU, one kernel launch.
-  virtual void run(std::span<void* const> bases, const QueuePtr& queue) const = 0;
+  /// On a GPU, one kernel launch. It does nothing if it finds `*guard`, in that GPU's memory, set.
+  virtual void run(std::span<void* const> bases, const QueuePtr& queue,
+                   const std::uint32_t* guard) const = 0;
+  void run(std::span<void* const> bases, const QueuePtr& queue) const {
+    run(bases, queue, nullptr);
+  }
 };
 
 /// How a program's later pointers relate to those that it is compiled with.
@@ -88,6 +92,9 @@ class Backend {
 
 /// Throws Unavailable, saying what is missing, for a GPU that cannot be used.
 Backend& backend(Memory memory);
+
+/// Makes that check alone, and so creates no context.
+void check_gpu(int ordinal);
 
 /// The back ends that `backend` has started so far.
 std::vector<Backend*> started_backends();

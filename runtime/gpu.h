@@ -16,6 +16,7 @@ struct GpuInfo {
   std::string name;
   std::int64_t memory_bytes = 0;
   int compute_capability = 0;  ///< 90 for 9.0.
+  std::string uuid;            ///< 16 bytes. Unlike the ordinal, it is the same in every process.
 };
 
 /// What this process found of CUDA. Versions are 1000 * major + 10 * minor, or 0.
@@ -31,6 +32,9 @@ const GpuSupport& gpu_support();
 
 /// Describes each visible GPU.
 std::vector<GpuInfo> list_gpus();
+
+/// The GPUs whose memory this one's kernels can address, itself included, as bits by ordinal.
+std::uint64_t gpus_in_reach(int ordinal);
 
 /// For `backend`, which checks the ordinal.
 std::unique_ptr<Backend> make_gpu_backend(int ordinal);

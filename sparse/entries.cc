@@ -135,10 +135,10 @@ void Entries::sort() {
   *this = std::move(sorted);
 }
 
-void Entries::encode(std::vector<std::byte>& message) const {
-  const auto indices = std::as_bytes(std::span(indices_));
-  message.insert(message.end(), indices.begin(), indices.end());
-  message.insert(message.end(), values_.begin(), values_.end());
+std::string Entries::encode() const {
+  std::string message(reinterpret_cast<const char*>(indices_.data()),
+                      indices_.size() * sizeof(std::int64_t));
+  return message.append(reinterpret_cast<const char*>(values_.data()), values_.size());
 }
 
 void Entries::add_encoded(std::span<const std::byte> message) {

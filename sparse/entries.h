@@ -34,8 +34,8 @@ class Entries {
   /// By index, and then by the value's bytes, so the order does not depend on the route they took.
   void sort();
 
-  /// Appends the entries to a message; `add_encoded` reads one back.
-  void encode(std::vector<std::byte>& message) const;
+  /// The entries as a message; `add_encoded` reads one back.
+  std::string encode() const;
   void add_encoded(std::span<const std::byte> message);
 
  private:

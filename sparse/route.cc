@@ -4,12 +4,13 @@
 #include <map>
 #include <unordered_map>
 
+#include "shardmesh/collectives/communicator.h"
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
-#include "shardmesh/device/world.h"
+#include "shardmesh/device/exec/resources.h"
 #include "shardmesh/runtime/profiler.h"
 #include "shardmesh/sparse/locator.h"
-#include "shardmesh/sparse/mail.h"
 
 namespace shardmesh {
 namespace {
@@ -31,15 +32,15 @@ class Router {
  public:
   Router(std::string_view operation, const SparseDTensor& tensor, const Layout& layout)
       : tensor_(tensor),
-        from_(World::current()->bind(operation, tensor.layout().mesh())),
-        to_(World::current()->bind(operation, layout.mesh())),
+        from_(Session::current()->bind(operation, tensor.layout().mesh())),
+        to_(Session::current()->bind(operation, layout.mesh())),
         source_(tensor.layout(), tensor.shape()),
         target_(layout, tensor.shape()) {
     if (from_->positions.size() != tensor.components().size()) {
       fail("{}: mesh {} no longer has the tensor's devices; make tensors after initialize",
            operation, tensor.layout().mesh().summary());
     }
-    members_ = World::current()->processes_of(operation, {tensor.layout().mesh(), layout.mesh()});
+    members_ = Session::current()->processes_of(operation, {tensor.layout().mesh(), layout.mesh()});
     // All devices of a mesh are of one kind.
     on_gpus_ = from_->placement[0].rank.kind == DeviceKind::kGpu &&
                to_->placement[0].rank.kind == DeviceKind::kGpu;
@@ -110,9 +111,9 @@ class Router {
 Entries fetch_entries(std::string_view operation, const SparseDTensor& tensor, const Layout& layout,
                       Device& device) {
   const ProfilerRange range(operation, "sparse");
-  const auto world = World::current();
+  const auto session = Session::current();
   Router router(operation, tensor, layout);
-  const std::size_t own = router.member(world->self());
+  const std::size_t own = router.member(session->self());
   if (own == router.members().size()) return {tensor.shape().size(), tensor.dtype()};
   for (std::size_t c = 0; c < tensor.components().size(); ++c) {
     router.add(c, Entries::read(fmt::format("{}: component {}", operation, c),
@@ -120,22 +121,27 @@ Entries fetch_entries(std::string_view operation, const SparseDTensor& tensor, c
   }
   Entries entries = std::move(router.outboxes()[own]);
   if (router.members().size() > 1) {
-    Mail outgoing;
-    for (std::size_t m = 0; m < router.members().size(); ++m) {
-      const std::int64_t before = std::ssize(outgoing.bytes);
-      if (m != own) router.outboxes()[m].encode(outgoing.bytes);
-      outgoing.sizes.push_back(std::ssize(outgoing.bytes) - before);
+    const std::vector<std::int32_t>& members = router.members();
+    Resources& counters = *device.resources();
+    std::vector<std::string> letters(members.size());
+    for (std::size_t m = 0; m < members.size(); ++m) {
+      if (m == own) continue;
+      letters[m] = router.outboxes()[m].encode();
+      counters.bytes_sent += std::ssize(letters[m]);
+      if (session->clients()[members[m]].host != session->clients()[session->self()].host) {
+        counters.bytes_sent_between_hosts += std::ssize(letters[m]);
+      }
     }
     router.outboxes().clear();
-    const Memory carrier = router.on_gpus() && world->job() != nullptr
-                               ? Memory::gpu(world->job()->gpu())
-                               : Memory::host();
-    const Mail incoming =
-        exchange_mail(operation, router.members(), outgoing, carrier, router.label(), device);
-    std::span<const std::byte> rest = incoming.bytes;
-    for (const std::int64_t size : incoming.sizes) {
-      entries.add_encoded(rest.first(size));
-      rest = rest.subspan(size);
+    ++counters.exchanges;
+    counters.messages_sent += std::ssize(members) - 1;
+    const auto call = std::make_shared<const Operation>(Operation{
+        Hasher().add(router.label()).add_text(operation).value(), members,
+        fmt::format("{} of sparse {} {} from {} to {}", operation, name(tensor.dtype()),
+                    to_string(tensor.shape()), tensor.layout().summary(), layout.summary())});
+    for (const std::string& letter :
+         session->communicator(members).all_to_all(call, letters, router.on_gpus())) {
+      entries.add_encoded(std::as_bytes(std::span(letter)));
     }
   }
   entries.sort();
@@ -144,8 +150,8 @@ Entries fetch_entries(std::string_view operation, const SparseDTensor& tensor, c
 
 SparseDTensor deal_entries(std::string_view operation, const Entries& entries, const Dims& shape,
                            DType dtype, const Layout& layout, Device& device) {
-  const auto world = World::current();
-  const auto bound = world->bind(operation, layout.mesh());
+  const auto session = Session::current();
+  const auto bound = session->bind(operation, layout.mesh());
   const Dims& positions = bound->positions;
   std::unordered_map<std::int64_t, std::size_t> component_at;
   for (std::size_t c = 0; c < positions.size(); ++c) component_at[positions[c]] = c;
@@ -171,7 +177,7 @@ SparseDTensor deal_entries(std::string_view operation, const Entries& entries, c
     const Slot& slot = bound->placement[positions[c]];
     const Entries shard = std::move(shards[c]);
     components.push_back(on_device(
-        shard.write(layout.shard_shape(shape, positions[c]), world->memory_of(slot.rank), device),
+        shard.write(layout.shard_shape(shape, positions[c]), session->memory_of(slot.rank), device),
         slot.index));
   }
   return {shape, dtype, layout, std::move(components)};

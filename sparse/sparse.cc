@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/device/defaults.h"
 #include "shardmesh/device/tensor/pack.h"
-#include "shardmesh/device/world.h"
 #include "shardmesh/sparse/route.h"
 
 namespace shardmesh {

@@ -9,7 +9,7 @@ namespace shardmesh {
 
 void Ledger::add(OperationPtr operation, double time) {
   for (const std::int32_t member : operation->members) {
-    if (member == self_) continue;
+    if (member == self_ || peers_[member].read_by_them == UINT64_MAX) continue;
     peers_[member].mine.push_back({num_calls_, operation, time});
     match(member);
   }
@@ -62,6 +62,8 @@ bool Ledger::read(std::int32_t peer, const proto::Status& status) {
   match(peer);
   return true;
 }
+
+void Ledger::forget(std::int32_t peer) { peers_[peer] = {.read_by_them = UINT64_MAX}; }
 
 void Ledger::match(std::int32_t peer) {
   Peer& state = peers_[peer];

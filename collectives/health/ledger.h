@@ -37,6 +37,8 @@ class Ledger {
   void write(proto::Status& status) const;
   /// Returns whether the peer had new calls.
   bool read(std::int32_t peer, const proto::Status& status);
+  /// Stops waiting for a peer that is lost.
+  void forget(std::int32_t peer);
 
   const std::optional<Mismatch>& mismatch() const { return mismatch_; }
   /// How many of the first calls every member has made alike.

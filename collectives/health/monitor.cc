@@ -2,10 +2,32 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "shardmesh/core/error.h"
 #include "shardmesh/core/wait.h"
 
 namespace shardmesh {
+namespace {
+
+constexpr std::uint64_t kForEver = UINT64_MAX;
+
+[[noreturn]] void raise(const Failure& failure, std::string_view advice) {
+  const std::string message = fmt::format("{}. {}", failure.message, advice);
+  if (failure.kind == Failure::Kind::kTimeout) throw Timeout(message);
+  if (failure.kind == Failure::Kind::kDisagreement) throw Disagreement(message);
+  throw CommunicationError(message);
+}
+
+[[noreturn]] void raise_for_lost_peer(const Failure& failure) {
+  raise(failure, "Calls that include that rank fail until shutdown() then initialize()");
+}
+
+bool is_engaged(const Standing& standing) {
+  return standing.calls_running > 0 || standing.last_queued > 0;
+}
+
+}  // namespace
 
 std::string rank_name(const Topology& topology, std::int32_t process) {
   const Client& client = topology.clients.at(process);
@@ -16,21 +38,82 @@ std::string rank_name(const Topology& topology, std::int32_t process) {
 }
 
 Monitor::Monitor(Topology topology, double timeout, bool watched)
-    : topology_(std::move(topology)),
-      timeout_(timeout),
-      watched_(watched),
-      notes_(topology_.clients.size()) {}
+    : topology_(std::move(topology)), timeout_(timeout), watched_(watched) {}
 
-void Monitor::announce(const OperationPtr& operation, bool confirmed) {
-  check();
-  if (!watched_) return;
+Standing& Monitor::standing(const std::vector<std::int32_t>& members) {
   const std::lock_guard lock(mutex_);
+  Standing& standing = standings_.try_emplace(members, Standing{members}).first->second;
+  for (const auto& [process, failure] : lost_) {
+    if (!standing.failure && std::ranges::binary_search(members, process))
+      standing.failure = failure;
+  }
+  return standing;
+}
+
+bool Monitor::failed(const Standing& standing) {
+  const std::lock_guard lock(mutex_);
+  return failed_ || standing.failure;
+}
+
+void Monitor::check(const Standing& standing) {
+  check();
+  const std::lock_guard lock(mutex_);
+  if (standing.failure) raise_for_lost_peer(*standing.failure);
+}
+
+void Monitor::begin_call(Standing& standing, const OperationPtr& operation, bool confirmed) {
+  check();
+  const std::lock_guard lock(mutex_);
+  if (standing.failure) raise_for_lost_peer(*standing.failure);
+  ++standing.calls_running;
+  if (!watched_ || !operation) return;
   new_calls_.push_back(operation);
   ++num_calls_;
   if (!confirmed) num_to_agree_ = num_calls_;
 }
 
-void Monitor::await_verdict() {
+void Monitor::end_call(Standing& standing, Leaves leaves) {
+  const std::lock_guard lock(mutex_);
+  --standing.calls_running;
+  if (leaves == Leaves::kNothing || standing.last_queued == kForEver) return;
+  standing.last_queued = leaves == Leaves::kGraph ? kForEver : ++num_queued_;
+}
+
+void Monitor::settle(const std::function<void()>& finish) {
+  std::unique_lock lock(mutex_);
+  const std::uint64_t queued = num_queued_;
+  lock.unlock();
+  finish();
+  lock.lock();
+  for (auto& entry : standings_) {
+    if (entry.second.last_queued <= queued) entry.second.last_queued = 0;
+  }
+}
+
+bool Monitor::is_engaged_with(const std::vector<std::int32_t>& processes) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(standings_, [&](const auto& entry) {
+    return is_engaged(entry.second) && std::ranges::all_of(processes, [&](std::int32_t process) {
+             return std::ranges::binary_search(entry.first, process);
+           });
+  });
+}
+
+void Monitor::lose(std::int32_t process, const Failure& failure) {
+  bool engaged = false;
+  {
+    const std::lock_guard lock(mutex_);
+    lost_.try_emplace(process, failure);
+    for (auto& [members, standing] : standings_) {
+      if (!std::ranges::binary_search(members, process)) continue;
+      if (!standing.failure) standing.failure = failure;
+      engaged = engaged || is_engaged(standing);
+    }
+  }
+  if (engaged) fail(failure);
+}
+
+void Monitor::await_agreement() {
   check();
   std::unique_lock lock(mutex_);
   const std::uint64_t needed = num_to_agree_;
@@ -43,11 +126,7 @@ void Monitor::check() {
   if (!failed_) return;
   const std::lock_guard lock(mutex_);
   reported_ = true;
-  const std::string message =
-      failure_.message + ". The job has failed; shutdown() then initialize() starts afresh";
-  if (failure_.kind == Failure::Kind::kTimeout) throw Timeout(message);
-  if (failure_.kind == Failure::Kind::kDisagreement) throw Disagreement(message);
-  throw CommunicationError(message);
+  raise(failure_, "The job has failed; shutdown() then initialize() starts afresh");
 }
 
 void Monitor::wait(std::string_view what, const std::function<bool()>& done, bool on_peers) {
@@ -76,17 +155,38 @@ void Monitor::wait(std::string_view what, const std::function<bool()>& done, boo
   check();
 }
 
-void Monitor::fail(Failure failure) {
+void Monitor::fail(Failure failure, const Standing* about_to_call) {
   {
     const std::lock_guard lock(mutex_);
     if (failed_) return;
     failure_ = std::move(failure);
+    for (const auto& [members, standing] : standings_) {
+      if (is_engaged(standing) || &standing == about_to_call) {
+        affected_.insert(members.begin(), members.end());
+      }
+    }
     failed_ = true;
   }
   wake_watchdog();
 }
 
+void Monitor::disagree(const Operation& operation, const std::string& peer) {
+  if (!watched_) {
+    fail({Failure::Kind::kDisagreement,
+          fmt::format("ranks disagree: {} called {}, but {} called something else",
+                      rank_name(topology_, topology_.self), operation.description, peer)});
+  }
+  // The watchdog has both sides' descriptions.
+  for (;;)
+    wait(
+        "the ranks' accounts of their disagreement", [] { return false; }, true);
+}
+
 void Monitor::blame(const std::string& symptom) {
+  if (!watched_) {
+    fail({Failure::Kind::kOther,
+          fmt::format("on {}, {}", rank_name(topology_, topology_.self), symptom)});
+  }
   {
     const std::lock_guard lock(mutex_);
     if (symptom_.empty()) symptom_ = symptom;
@@ -99,26 +199,6 @@ void Monitor::blame(const std::string& symptom) {
 std::optional<std::string> Monitor::unreported_failure() {
   const std::lock_guard lock(mutex_);
   return failed_ && !reported_ ? std::optional(failure_.message) : std::nullopt;
-}
-
-void Monitor::post_note(std::uint64_t key, std::string value) {
-  {
-    const std::lock_guard lock(mutex_);
-    notes_[topology_.self][key] = std::move(value);
-  }
-  wake_watchdog();
-}
-
-std::string Monitor::await_note(std::int32_t process, std::uint64_t key) {
-  std::string value;
-  const auto arrived = [&] {
-    const std::lock_guard lock(mutex_);
-    const auto found = notes_[process].find(key);
-    if (found != notes_[process].end()) value = found->second;
-    return found != notes_[process].end();
-  };
-  wait(fmt::format("{} to open a communicator", rank_name(topology_, process)), arrived, true);
-  return value;
 }
 
 void Monitor::wake_watchdog() {

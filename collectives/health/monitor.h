@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,8 +28,20 @@ struct Failure {
   std::string message;  ///< Reads the same on every rank.
 };
 
-/// A job's health as one process sees it: puts a deadline on every wait, and turns the first
-/// failure anywhere into an error everywhere. A Watchdog feeds it. Threads may share it.
+/// One communicator's health. Its Monitor guards all but `members`.
+struct Standing {
+  std::vector<std::int32_t> members;  ///< Ascending.
+  std::optional<Failure> failure;     ///< That of a member which is lost.
+  int calls_running = 0;
+  std::uint64_t last_queued = 0;  ///< Numbers its last call that left work on a GPU; 0 once ended.
+};
+
+/// The health of a session as one process sees it. It puts a deadline on every wait, and a Watchdog
+/// feeds it. Threads may share it.
+///
+/// A peer that dies or fails is *lost*, and with it the communicators that it is in. This process
+/// fails too only if it was *engaged* with that peer: in a call with it, or waiting for the GPU
+/// work of one. Its links may then be in any state, so all its later calls fail.
 class Monitor {
  public:
   /// `watched` says whether a Watchdog has a store through which to hear from the peers.
@@ -36,38 +49,48 @@ class Monitor {
 
   const Topology& topology() const { return topology_; }
   double timeout() const { return timeout_; }
-  bool watched() const { return watched_; }
 
-  /// Logs a call, for the watchdog to compare with the peers'. `confirmed` says that the transport
-  /// compares it by itself before any data moves.
-  void announce(const OperationPtr& operation, bool confirmed);
+  /// It lives as long as the monitor.
+  Standing& standing(const std::vector<std::int32_t>& members);
+  /// Throws this process's failure, or else the communicator's.
+  void check(const Standing& standing);
+  /// Makes that check, and logs a call for the watchdog to compare with the peers', unless it is
+  /// null. `confirmed` says that the links compare it themselves before any data moves.
+  void begin_call(Standing& standing, const OperationPtr& operation, bool confirmed);
+  /// How long the call's work may outlast it.
+  enum class Leaves : std::uint8_t { kNothing, kQueuedWork, kGraph };
+  void end_call(Standing& standing, Leaves leaves);
+  /// Runs `finish`, which waits for all queued work, and notes that earlier calls have ended.
+  void settle(const std::function<void()>& finish);
+  bool is_engaged_with(const std::vector<std::int32_t>& processes);
   /// Waits until the peers have been seen to make the same calls so far.
-  void await_verdict();
+  void await_agreement();
 
-  /// Throws the job's failure, if it has failed.
+  /// Throws this process's failure, if it has failed.
   void check();
-  /// Waits for `done`, and fails the job at the deadline. With `on_peers`, the wait is for news
-  /// from the watchdog, which then looks more often.
+  /// Waits for `done`, and fails at the deadline. With `on_peers`, the wait is for news from the
+  /// watchdog, which then looks more often.
   void wait(std::string_view what, const std::function<bool()>& done, bool on_peers = false);
-  /// Fails the job, unless it has already. Peers hear of it.
-  void fail(Failure failure);
-  /// For a transport's error, which a peer's death often causes: waits for the watchdog to find
-  /// the rank at fault, and throws.
+  /// Fails this process, unless it has already. The peers that it is engaged with fail too, as do
+  /// the members of `about_to_call`.
+  void fail(Failure failure, const Standing* about_to_call = nullptr);
+  /// For a link's error, which a peer's death often causes: waits for the watchdog to find the rank
+  /// at fault, and throws.
   [[noreturn]] void blame(const std::string& symptom);
+  /// For a link that has found `peer` in another call than `operation`.
+  [[noreturn]] void disagree(const Operation& operation, const std::string& peer);
   bool failed() const { return failed_; }
-  /// The failure, if no call has thrown it.
+  /// Whether this process or the communicator has.
+  bool failed(const Standing& standing);
+  /// This process's failure, if no call has thrown it.
   std::optional<std::string> unreported_failure();
   /// For a caller that throws the failure's cause itself.
   void mark_reported() { reported_ = true; }
 
-  /// Publishes a small value for the peers, for the rest of the job.
-  void post_note(std::uint64_t key, std::string value);
-  std::string await_note(std::int32_t process, std::uint64_t key);
-
  private:
   friend class Watchdog;
-  using Notes = std::map<std::uint64_t, std::string>;
 
+  void lose(std::int32_t process, const Failure& failure);
   void wake_watchdog();
 
   Topology topology_;
@@ -81,13 +104,16 @@ class Monitor {
   std::mutex mutex_;
   std::condition_variable wake_;
   bool woken_ = false;
+  std::map<std::vector<std::int32_t>, Standing> standings_;
+  std::map<std::int32_t, Failure> lost_;
   std::vector<OperationPtr> new_calls_;
   std::uint64_t num_calls_ = 0;
   std::uint64_t num_to_agree_ = 0;
+  std::uint64_t num_queued_ = 0;
   Failure failure_;
+  std::set<std::int32_t> affected_;  // By that failure.
   std::string symptom_;
   std::string diagnosis_;  // The watchdog's latest view of who is silent or behind.
-  std::vector<Notes> notes_;
 };
 
 }  // namespace shardmesh

@@ -82,6 +82,12 @@ class Watchdog::Loop {
     bool knows_i_stopped = false;
   };
 
+  struct PeerFailure {
+    std::int32_t process;
+    Failure failure;
+    bool affects_self;
+  };
+
   std::string name(std::int32_t process) const { return rank_name(monitor_->topology(), process); }
 
   template <class Visit>
@@ -124,7 +130,6 @@ class Watchdog::Loop {
     {
       const std::lock_guard lock(monitor_->mutex_);
       calls.swap(monitor_->new_calls_);
-      changed_ |= monitor_->notes_[self_].size() != notes_published_;
     }
     changed_ |= !calls.empty();
     for (OperationPtr& call : calls) ledger_.add(std::move(call), now_);
@@ -155,14 +160,18 @@ class Watchdog::Loop {
     peer = {status.heartbeat(), now_, status.state(),
             std::find(stopped.begin(), stopped.end(), self_) != stopped.end()};
     changed_ |= ledger_.read(process, status) || peer.state != Status::RUNNING;
-    if (status.state() >= Status::FAILED && !peer_failure_) {
-      peer_failure_ = {static_cast<Failure::Kind>(status.state() - Status::FAILED),
-                       status.failure()};
-    }
-    const std::lock_guard lock(monitor_->mutex_);
-    for (const Status::Note& note : status.notes()) {
-      monitor_->notes_[process].try_emplace(note.key(), note.value());
-    }
+    if (status.state() < Status::FAILED) return;
+    const auto& affected = status.affected();
+    peer_failures_.push_back(
+        {process,
+         {static_cast<Failure::Kind>(status.state() - Status::FAILED), status.failure()},
+         std::find(affected.begin(), affected.end(), self_) != affected.end()});
+  }
+
+  void lose(std::int32_t process, const Failure& failure) {
+    peers_[process].state = Status::FAILED;
+    monitor_->lose(process, failure);
+    ledger_.forget(process);  // Only now, or a call that the peer never made would seem agreed.
   }
 
   void judge() {
@@ -179,11 +188,16 @@ class Watchdog::Loop {
                name(sides[1].first), sides[1].second->description,
                look_alike ? ", with other devices, names or later tensors" : "")});
     }
-    if (peer_failure_) return monitor_->fail(*peer_failure_);
+    for (const PeerFailure& heard : std::exchange(peer_failures_, {})) {
+      if (heard.affects_self) monitor_->fail(heard.failure);
+      lose(heard.process, heard.failure);
+    }
 
     std::vector<std::string> silent;
     std::vector<std::string> behind;
-    double longest_wait = 0;
+    std::vector<std::int32_t> gone;
+    bool overdue = false;
+    const double longest_wait = kShareOfTimeout * monitor_->timeout();
     for_each_peer([&](std::int32_t process, const Peer& peer) {
       const Ledger::Call* call = ledger_.awaited_from(process);
       if (call != nullptr && peer.state == Status::LEFT) {
@@ -193,27 +207,26 @@ class Watchdog::Loop {
       } else if (store_ && is_silent(peer)) {
         silent.push_back(fmt::format("{} has been silent for {:.1f} s (killed, frozen or cut off)",
                                      name(process), now_ - peer.heard_at));
-        longest_wait = std::max(longest_wait, now_ - peer.heard_at);
+        if (now_ - peer.heard_at > longest_wait) gone.push_back(process);
       } else if (call != nullptr && now_ - call->time > kMissedBeats * beat_) {
         behind.push_back(fmt::format("{} is alive, but for {:.1f} s has not called {}",
                                      name(process), now_ - call->time,
                                      call->operation->description));
-        longest_wait = std::max(longest_wait, now_ - call->time);
+        overdue = overdue || now_ - call->time > longest_wait;
       }
     });
     // Those behind are often only waiting for those silent.
     std::string diagnosis = join_some(silent.empty() ? behind : silent);
     if (!diagnosis.empty() && !store_error_.empty())
       diagnosis += "; the store said: " + store_error_;
-    if (longest_wait > kShareOfTimeout * monitor_->timeout()) {
-      return monitor_->fail({Failure::Kind::kTimeout, diagnosis});
-    }
-    judge_transports(diagnosis);
+    if (overdue) monitor_->fail({Failure::Kind::kTimeout, diagnosis});
+    for (const std::int32_t process : gone) lose(process, {Failure::Kind::kTimeout, diagnosis});
+    if (!monitor_->failed()) judge_links(diagnosis);
   }
 
-  /// A transport notices a dead peer before the heartbeats do, but cannot name it.
-  void judge_transports(const std::string& diagnosis) {
-    const std::string error = hooks_.transport_error();
+  /// A link notices a dead peer before the heartbeats do, but cannot name it.
+  void judge_links(const std::string& diagnosis) {
+    const std::string error = hooks_.link_error();
     std::unique_lock lock(monitor_->mutex_);
     monitor_->diagnosis_ = diagnosis;
     if (monitor_->symptom_.empty()) monitor_->symptom_ = error;
@@ -246,11 +259,7 @@ class Watchdog::Loop {
         status.set_state(
             static_cast<Status::State>(Status::FAILED + static_cast<int>(monitor_->failure_.kind)));
         status.set_failure(monitor_->failure_.message);
-      }
-      for (const auto& entry : monitor_->notes_[self_]) {
-        Status::Note* note = status.add_notes();
-        note->set_key(entry.first);
-        note->set_value(entry.second);
+        status.mutable_affected()->Add(monitor_->affected_.begin(), monitor_->affected_.end());
       }
     }
     try {
@@ -262,7 +271,6 @@ class Watchdog::Loop {
     changed_ = false;
     published_at_ = now_;
     published_stop_ = stopped;
-    notes_published_ = status.notes_size();
   }
 
   std::shared_ptr<Monitor> monitor_;
@@ -279,13 +287,12 @@ class Watchdog::Loop {
   bool leaving_seen_ = false;
   std::optional<double> left_at_;
   std::optional<double> symptom_at_;
-  std::optional<Failure> peer_failure_;
+  std::vector<PeerFailure> peer_failures_;
   std::string store_error_;
   bool changed_ = true;
   std::uint64_t heartbeat_ = 0;
   double published_at_ = 0;
   bool published_stop_ = false;
-  std::size_t notes_published_ = 0;
 };
 
 Watchdog::Watchdog(const std::shared_ptr<Monitor>& monitor, const std::shared_ptr<Store>& store,

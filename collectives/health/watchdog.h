@@ -10,14 +10,14 @@
 
 namespace shardmesh {
 
-/// A thread that publishes this process's calls and heartbeat, reads the peers', and fails the
+/// A thread that publishes this process's calls and heartbeat, reads the peers', and tells the
 /// Monitor when they disagree, fail, leave early or fall silent.
 class Watchdog {
  public:
   /// Both are called on the watchdog's thread, and must not block.
   struct Hooks {
-    std::function<std::string()> transport_error;  ///< Empty while all is well.
-    std::function<void()> abort;                   ///< Called once, after a failure.
+    std::function<std::string()> link_error;  ///< Empty while all is well.
+    std::function<void()> abort;              ///< Called once, after a failure.
   };
 
   /// With no store it only runs the hooks. Returns when every peer has been heard.

@@ -17,8 +17,8 @@ namespace mpi {
 namespace {
 
 int mark_finalized(MPI_Comm /*comm*/, int /*key*/, void* /*value*/, void* /*state*/) {
-  const std::lock_guard lock(World::get().mutex);
-  World::get().finalized = true;
+  const std::lock_guard lock(Lifetime::get().mutex);
+  Lifetime::get().finalized = true;
   return MPI_SUCCESS;
 }
 
@@ -67,16 +67,15 @@ int start_blocking() {
   api.check(api.Comm_create_keyval(no_copy, mark_finalized, &key, nullptr));
   api.check(api.Comm_set_attr(api.predefined<MPI_Comm>("comm_self"), key, nullptr));
 
-  World& world = World::get();
+  Lifetime& mpi = Lifetime::get();
   MPI_Request request = nullptr;
-  api.check(api.Comm_idup(api.predefined<MPI_Comm>("comm_world"), &world.control, &request));
+  api.check(api.Comm_idup(api.predefined<MPI_Comm>("comm_world"), &mpi.control, &request));
   for (int done = 0; done == 0; std::this_thread::yield()) {
     api.check(api.Test(&request, &done, MPI_STATUS_IGNORE));
   }
-  api.check(
-      api.Comm_set_errhandler(world.control, api.predefined<MPI_Errhandler>("errors_return")));
-  api.check(api.Comm_rank(world.control, &world.rank));
-  return api.Comm_size(world.control, &world.size);
+  api.check(api.Comm_set_errhandler(mpi.control, api.predefined<MPI_Errhandler>("errors_return")));
+  api.check(api.Comm_rank(mpi.control, &mpi.rank));
+  return api.Comm_size(mpi.control, &mpi.size);
 }
 
 }  // namespace
@@ -110,12 +109,12 @@ void Api::check(int status) const {
   if (status != MPI_SUCCESS) throw CommunicationError(describe(status));
 }
 
-World& World::get() {
-  static auto* const instance = new World;
+Lifetime& Lifetime::get() {
+  static auto* const instance = new Lifetime;
   return *instance;
 }
 
-void World::check_running() const {
+void Lifetime::check_running() const {
   if (finalized) throw CommunicationError("MPI has been finalised; call shutdown before that");
 }
 
@@ -142,11 +141,11 @@ void start(int rank, int size, double timeout) {
         rank, timeout);
   });
   api.check(started->get());
-  if (World::get().rank != rank || World::get().size != size) {
+  if (Lifetime::get().rank != rank || Lifetime::get().size != size) {
     fail(
         "initialize: the launcher says rank {} of {}, but MPI says {} of {}; start the job with "
         "the mpirun of the Open MPI at {}",
-        rank, size, World::get().rank, World::get().size, api.library.path_of("MPI_Init"));
+        rank, size, Lifetime::get().rank, Lifetime::get().size, api.library.path_of("MPI_Init"));
   }
 }
 

@@ -47,8 +47,8 @@ struct Api {
 };
 
 /// What lasts from `start` to the end of the process.
-struct World {
-  static World& get();
+struct Lifetime {
+  static Lifetime& get();
   /// Throws CommunicationError once MPI is finalised, when a call of it would abort the process.
   void check_running() const;
 

@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "shardmesh/collectives/health/monitor.h"
+#include "shardmesh/collectives/link.h"
 #include "shardmesh/collectives/store.h"
-#include "shardmesh/collectives/transport.h"
 
 namespace shardmesh::mpi {
 
@@ -15,8 +15,9 @@ void start(int rank, int size, double timeout);
 /// Values reach every rank of MPI's world, and last as long as the process.
 std::shared_ptr<Store> store();
 
+class Link : public HostLink, public Collectives {};
+
 /// Collective over MPI's world, whose rank 0 is process `first_process`.
-std::unique_ptr<Transport> make_transport(std::shared_ptr<Monitor> monitor,
-                                          std::int32_t first_process);
+std::unique_ptr<Link> make_link(std::shared_ptr<Monitor> monitor, std::int32_t first_process);
 
 }  // namespace shardmesh::mpi

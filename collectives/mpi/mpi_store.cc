@@ -14,22 +14,22 @@ class MpiStore final : public Store {
   void set(const std::string& key, const std::string& value) override {
     // A peer that takes none is dead or has left, and writers repeat their values anyway.
     constexpr std::size_t kMostUntaken = 64;
-    const std::lock_guard lock(world_.mutex);
+    const std::lock_guard lock(mpi_.mutex);
     progress();
     values_[key] = value;
     const auto message = std::make_shared<std::string>(key + ' ' + value);
-    for (int peer = 0; peer < world_.size; ++peer) {
-      if (peer == world_.rank || sends_[peer].size() >= kMostUntaken) continue;
+    for (int peer = 0; peer < mpi_.size; ++peer) {
+      if (peer == mpi_.rank || sends_[peer].size() >= kMostUntaken) continue;
       MPI_Request request = nullptr;
       if (api_.Issend(message->data(), static_cast<int>(message->size()), api_.byte, peer, 0,
-                      world_.control, &request) == MPI_SUCCESS) {
+                      mpi_.control, &request) == MPI_SUCCESS) {
         sends_[peer].push_back({request, message});
       }
     }
   }
 
   std::optional<std::string> get(const std::string& key) override {
-    const std::lock_guard lock(world_.mutex);
+    const std::lock_guard lock(mpi_.mutex);
     progress();
     const auto found = values_.find(key);
     return found == values_.end() ? std::nullopt : std::optional(found->second);
@@ -38,7 +38,7 @@ class MpiStore final : public Store {
   bool contains(const std::string& key) override { return get(key).has_value(); }
 
   void erase(const std::string& key) override {
-    const std::lock_guard lock(world_.mutex);
+    const std::lock_guard lock(mpi_.mutex);
     values_.erase(key);
   }
 
@@ -63,13 +63,13 @@ class MpiStore final : public Store {
 
   // Receives do not block either, since a sender may freeze halfway through a long message.
   void progress() {
-    world_.check_running();
+    mpi_.check_running();
     // A probe that finds nothing only then looks at the network, so it takes two misses to be sure.
     for (int misses = 0; misses < 2;) {
       int found = 0;
       int bytes = 0;
       MPI_Status status;
-      api_.check(api_.Iprobe(MPI_ANY_SOURCE, 0, world_.control, &found, &status));
+      api_.check(api_.Iprobe(MPI_ANY_SOURCE, 0, mpi_.control, &found, &status));
       if (found == 0) {
         ++misses;
         continue;
@@ -77,7 +77,7 @@ class MpiStore final : public Store {
       api_.check(api_.Get_count(&status, api_.byte, &bytes));
       Pending pending{nullptr, std::make_shared<std::string>(bytes, '\0')};
       api_.check(api_.Irecv(pending.message->data(), bytes, api_.byte, status.MPI_SOURCE, 0,
-                            world_.control, &pending.request));
+                            mpi_.control, &pending.request));
       receives_[status.MPI_SOURCE].push_back(std::move(pending));
     }
     retire(sends_, [](const std::string&) {});
@@ -88,7 +88,7 @@ class MpiStore final : public Store {
   }
 
   const Api& api_ = Api::get();
-  World& world_ = World::get();
+  Lifetime& mpi_ = Lifetime::get();
   std::map<std::string, std::string> values_;
   std::map<int, std::list<Pending>> sends_;
   std::map<int, std::list<Pending>> receives_;

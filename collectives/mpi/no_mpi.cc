@@ -1,4 +1,4 @@
-// Stands in for the MPI transport in a build without Open MPI's headers.
+// Stands in for the MPI link in a build without Open MPI's headers.
 
 #include "shardmesh/collectives/library_info.h"
 #include "shardmesh/collectives/mpi/mpi_job.h"
@@ -21,8 +21,8 @@ void start(int /*rank*/, int /*size*/, double /*timeout*/) {
 std::shared_ptr<Store> store() { throw Unavailable(mpi_info().problem); }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
-std::unique_ptr<Transport> make_transport(std::shared_ptr<Monitor> /*monitor*/,
-                                          std::int32_t /*first_process*/) {
+std::unique_ptr<Link> make_link(std::shared_ptr<Monitor> /*monitor*/,
+                                std::int32_t /*first_process*/) {
   throw Unavailable(mpi_info().problem);
 }
 

@@ -6,7 +6,7 @@
 #include <future>
 #include <span>
 
-#include "shardmesh/collectives/transport.h"
+#include "shardmesh/collectives/link.h"
 #include "shardmesh/runtime/shared_library.h"
 
 namespace shardmesh::nccl {
@@ -32,16 +32,21 @@ struct Api {
   /// Throws CommunicationError unless `status` is success.
   void check(ncclResult_t status) const;
 
-  /// Queues all the wires as one group. `route(wire)` gives the communicator and the peer's rank.
-  template <class Route>
+  struct Route {
+    ncclComm_t comm;
+    int peer;
+    Queue* queue;
+  };
+  /// Queues all the wires as one group. `route(wire)` gives each one's Route.
+  template <class FindRoute>
   ncclResult_t exchange(std::span<const Wire> sends, std::span<const Wire> receives,
-                        Route route) const {
+                        FindRoute route) const {
     ncclResult_t status = GroupStart();
     const auto post = [&](auto function, const Wire& wire) {
       if (status != ncclSuccess && status != ncclInProgress) return;
-      const std::pair<ncclComm_t, int> to = route(wire);
-      status = function(wire.data, wire.bytes, ncclUint8, to.second, to.first,
-                        static_cast<cudaStream_t>(wire.queue->stream().stream.handle));
+      const Route to = route(wire);
+      status = function(wire.data, wire.bytes, ncclUint8, to.peer, to.comm,
+                        static_cast<cudaStream_t>(to.queue->stream().stream.handle));
     };
     for (const Wire& wire : sends) post(Send, wire);
     for (const Wire& wire : receives) post(Recv, wire);

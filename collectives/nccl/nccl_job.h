@@ -1,10 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "shardmesh/collectives/health/monitor.h"
-#include "shardmesh/collectives/transport.h"
+#include "shardmesh/collectives/link.h"
 
 /// All of these throw Unavailable where NCCL is missing.
 namespace shardmesh::nccl {
@@ -12,13 +14,21 @@ namespace shardmesh::nccl {
 /// A new id, from which processes make a communicator. NCCL listens for them in this process.
 std::string unique_id();
 
-/// Between the GPUs of this process. `begin` takes their ordinals as the group, and a GPU may send
-/// to itself. Threads must take turns with it.
-Transport& local_transport();
+/// Between some GPUs of this process, which may also send to themselves. Threads must take turns,
+/// from this call to their last use of its result.
+Link& local_link(const std::vector<std::int32_t>& gpus);
 
-/// Between processes that each have one GPU.
-class JobTransport : public Transport {
+/// Between processes that each have a GPU of their own.
+class JobLink : public Link, public Collectives {
  public:
+  /// Sends a message to the group's first process, whose function makes one answer for all.
+  using Consult = std::function<std::string(
+      const std::string&, const std::function<std::string(const std::vector<std::string>&)>&)>;
+
+  /// Precedes a call's messages and collectives, which `group` makes among itself. Their work must
+  /// end on `queue`.
+  virtual void begin(const std::vector<std::int32_t>& group, const QueuePtr& queue,
+                     const Consult& consult) = 0;
   /// For the watchdog: what has gone wrong in the background, or nothing.
   virtual std::string error() = 0;
   /// Ends the kernels in flight, in the background. A borrowed communicator is left alone.
@@ -28,15 +38,15 @@ class JobTransport : public Transport {
   virtual void settle() = 0;
 };
 
-/// A communicator of all processes, for a job with no store through which to make others.
-struct World {
-  std::string id;            ///< To make one from, at once; or else:
-  void* borrowed = nullptr;  ///< The caller's `ncclComm_t`.
+/// The one communicator of a job with no store through which to make others.
+struct Fixed {
+  std::vector<std::int32_t> processes;  ///< Empty if there is a store.
+  std::string id;                       ///< To make it from, at once; unless there is:
+  void* borrowed = nullptr;             ///< The caller's `ncclComm_t`.
 };
 
-/// Without a `world`, it loads nothing until it is used, and makes a communicator for each group.
-std::shared_ptr<JobTransport> make_transport(std::shared_ptr<Monitor> monitor, int gpu,
-                                             const World& world);
+/// With a store, it loads nothing until it is used, and makes a communicator for each group.
+std::shared_ptr<JobLink> make_link(std::shared_ptr<Monitor> monitor, int gpu, const Fixed& fixed);
 
 struct CommunicatorInfo {
   int rank;

@@ -1,4 +1,4 @@
-// Stands in for the NCCL transports in a build without CUDA.
+// Stands in for the NCCL links in a build without CUDA.
 
 #include "shardmesh/collectives/library_info.h"
 #include "shardmesh/collectives/nccl/nccl_job.h"
@@ -13,11 +13,13 @@ namespace nccl {
 
 std::string unique_id() { throw Unavailable(nccl_info().problem); }
 
-Transport& local_transport() { throw Unavailable(nccl_info().problem); }
+Link& local_link(const std::vector<std::int32_t>& /*gpus*/) {
+  throw Unavailable(nccl_info().problem);
+}
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
-std::shared_ptr<JobTransport> make_transport(std::shared_ptr<Monitor> /*monitor*/, int /*gpu*/,
-                                             const World& /*world*/) {
+std::shared_ptr<JobLink> make_link(std::shared_ptr<Monitor> /*monitor*/, int /*gpu*/,
+                                   const Fixed& /*fixed*/) {
   throw Unavailable(nccl_info().problem);
 }
 

@@ -32,10 +32,42 @@ Hello make_hello(const Topology& topology, const Introduction& self) {
   hello.set_nonce(std::uint64_t{random()} << 32U | random());
   hello.set_world(describe_world(topology));
   hello.set_host(self.host);
-  hello.set_has_gpu(self.has_gpu);
   hello.set_has_mpi(self.has_mpi);
+  hello.set_has_gloo(self.has_gloo);
   hello.set_nccl_id(self.nccl_id);
+  hello.set_nccl_host(self.nccl_host);
+  for (const Introduction::Gpu& gpu : self.gpus) {
+    hello.add_gpu_uuids(gpu.uuid);
+    hello.add_gpu_reaches(gpu.reach);
+  }
+  if (self.wanted_gpu) hello.set_wanted_gpu(*self.wanted_gpu);
+  if (self.local_rank) hello.set_local_rank(*self.local_rank);
+  const Whereabouts& at = self.whereabouts;
+  hello.set_obstacle(at.obstacle);
+  hello.set_kernel(at.kernel);
+  hello.set_user(at.user);
+  hello.set_container(at.container);
+  hello.set_gpu_container(at.gpu_container);
+  hello.set_socket(at.socket);
+  hello.set_probe(at.probe);
   return hello;
+}
+
+Introduction introduction_in(const Hello& hello) {
+  Introduction member{
+      .host = hello.host(),
+      .whereabouts = {hello.obstacle(), hello.kernel(), hello.user(), hello.container(),
+                      hello.gpu_container(), hello.socket(), hello.probe()},
+      .has_mpi = hello.has_mpi(),
+      .has_gloo = hello.has_gloo(),
+      .nccl_host = hello.nccl_host(),
+      .nccl_id = hello.nccl_id()};
+  for (int g = 0; g < std::min(hello.gpu_uuids_size(), hello.gpu_reaches_size()); ++g) {
+    member.gpus.push_back({hello.gpu_uuids(g), hello.gpu_reaches(g)});
+  }
+  if (hello.has_wanted_gpu()) member.wanted_gpu = hello.wanted_gpu();
+  if (hello.has_local_rank()) member.local_rank = hello.local_rank();
+  return member;
 }
 
 std::uint64_t digest_of(const std::vector<Hello>& hellos) {
@@ -53,7 +85,7 @@ Meeting conclude(const Topology& topology, const std::vector<Hello>& hellos) {
                          rank_name(topology, topology.self), hellos[topology.self].world(),
                          rank_name(topology, p), hello.world().empty() ? "nothing" : hello.world());
     }
-    meeting.members.push_back({hello.host(), hello.has_gpu(), hello.has_mpi(), hello.nccl_id()});
+    meeting.members.push_back(introduction_in(hello));
   }
   return meeting;
 }

@@ -5,18 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "shardmesh/collectives/start/introduction.h"
 #include "shardmesh/collectives/store.h"
 #include "shardmesh/plan/placement.h"
 
 namespace shardmesh {
-
-/// What a process tells the others at start-up.
-struct Introduction {
-  std::string host;
-  bool has_gpu = false;
-  bool has_mpi = false;
-  std::string nccl_id;
-};
 
 struct Meeting {
   std::uint64_t session = 0;          ///< New at each start, and the same in every process.

@@ -58,6 +58,15 @@ Launch from_environment() {
   return read_slurm().value_or(Launch{});
 }
 
+/// A program that numbers its ranks itself still sits where its launcher put it.
+std::optional<int> local_rank_of_any_launcher() {
+  for (const char* name : {kTorch.local_rank, kOpenMpi.local_rank, kOtherMpi.local_rank}) {
+    if (const std::optional<int> rank = environment_count(name)) return rank;
+  }
+  // Outside a step, every process of a Slurm job inherits the batch script's.
+  return environment("SLURM_STEP_NUM_TASKS") ? environment_count("SLURM_LOCALID") : std::nullopt;
+}
+
 }  // namespace
 
 Launch detect_launch(const JobOptions& options) {
@@ -65,6 +74,7 @@ Launch detect_launch(const JobOptions& options) {
     fail("initialize: only one of rank and size is given; give both, or neither");
   }
   Launch launch = options.rank ? Launch{*options.rank, *options.size} : from_environment();
+  if (options.rank) launch.local_rank = local_rank_of_any_launcher();
   if (launch.size < 1 || launch.size > limits::kDevices || launch.rank < 0 ||
       launch.rank >= launch.size) {
     fail("initialize: there is no rank {} in a job of size {}; ranks are from 0 to size - 1",

@@ -5,36 +5,40 @@
 
 namespace shardmesh {
 
-void ComponentIndex::add(std::string_view operation, const World& world, const DTensorForm& form,
-                         const Side& side, const std::optional<Disguise>& disguise) {
+void ComponentIndex::add(std::string_view operation, const Session& session,
+                         const std::shared_ptr<const DTensorForm>& form, const Side& side,
+                         const std::optional<Disguise>& disguise) {
+  const std::int64_t list = std::ssize(forms_);
+  forms_.push_back(form);
   starts_.push_back(entries_.size());
-  for (std::size_t c = 0; c < form.components.size(); ++c) {
-    const DTensorForm::Component& component = form.components[c];
+  for (std::size_t c = 0; c < form->components.size(); ++c) {
+    const DTensorForm::Component& component = form->components[c];
     const std::int64_t position = disguise ? disguise->positions[c] : component.position;
     const Rank& rank = side.placement[position].rank;
-    if (rank.process != world.self() || world.memory_of(rank) != component.form.memory) {
+    if (rank.process != session.self() || session.memory_of(rank) != component.form.memory) {
       fail(
           "{}: component {} is on {}, where mesh {} no longer has its device; make tensors "
           "after initialize",
-          operation, c, component.form.memory.to_string(), form.layout.mesh().summary());
+          operation, c, component.form.memory.to_string(), form->layout.mesh().summary());
     }
     const auto base = static_cast<std::int32_t>(entries_.size() + 1);
-    entries_.push_back({position, {base, &component.form.strides}});
+    entries_.push_back({{list, position}, base, rank.unit, &component.form, form->dtype});
   }
   std::sort(entries_.begin() + static_cast<std::ptrdiff_t>(starts_.back()), entries_.end(),
-            [](const Entry& a, const Entry& b) { return a.position < b.position; });
+            [](const Entry& a, const Entry& b) { return a.key < b.key; });
 }
 
 ComponentView ComponentIndex::operator()(std::size_t tensor, SideIndex side,
                                          std::int64_t position) const {
   const std::size_t i = 2 * tensor + side;
   const Entry* last = entries_.data() + (i + 1 < starts_.size() ? starts_[i + 1] : entries_.size());
-  const Entry* found = std::partition_point(entries_.data() + starts_[i], last,
-                                            [&](const Entry& e) { return e.position < position; });
-  if (found == last || found->position != position) {
+  const Entry* found =
+      std::partition_point(entries_.data() + starts_[i], last,
+                           [&](const Entry& e) { return e.key.position < position; });
+  if (found == last || found->key.position != position) {
     fail("a tensor lacks its component at position {}; make tensors after initialize", position);
   }
-  return found->view;
+  return {found->base, &found->form->strides};
 }
 
 }  // namespace shardmesh

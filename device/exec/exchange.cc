@@ -12,35 +12,37 @@ namespace {
 /// So the work before it is waited for first.
 void drain(const RunContext& context, const Queues& queues) {
   queues.mark();
-  for (const auto& gpu : queues.gpus()) context.world.wait(*gpu.second->marker());
+  for (const auto& gpu : queues.gpus()) context.session.wait(*gpu.second->marker());
 }
 
 }  // namespace
 
-void Exchange::add(const World& world, std::size_t index, const Rank& rank, Stage& stage) {
+void Exchange::add(const Session& session, const Arrangement& arrangement, std::size_t index,
+                   const Rank& rank, Stage& stage) {
   const auto group_of = [&](const Rank& peer) -> Ends& {
-    if (peer.process != rank.process) return remote_;
-    return peer.kind == rank.kind ? between_gpus_ : across_bus_;
+    if (peer.process == rank.process) return peer.kind == rank.kind ? between_gpus_ : across_bus_;
+    return arrangement.goes_by_nccl(rank, peer) ? by_nccl_ : by_host_;
   };
-  const Memory memory = world.memory_of(rank);
+  const Memory memory = session.memory_of(rank);
   for (const Message& message : stage.receives) {
     group_of(message.peer).receives.push_back({index, rank, memory, message});
   }
+  const std::vector<Client>& clients = session.clients();
   for (const Message& message : stage.sends) {
     group_of(message.peer).sends.push_back({index, rank, memory, message});
     bytes_sent_ += message.bytes;
-    if (message.peer.process == rank.process) continue;
-    const std::vector<Client>& clients = world.job()->topology().clients;
     if (clients[message.peer.process].host != clients[rank.process].host) {
       bytes_sent_between_hosts_ += message.bytes;
     }
   }
-  if (stage.collective) collective_ = std::move(stage.collective);
+  if (!stage.collective) return;
+  collective_ = std::move(stage.collective);
+  collective_memory_ = memory;
 }
 
 // Several pairs of ranks may share one pair of endpoints, so both ends order them alike.
 void Exchange::finish() {
-  for (Ends* ends : {&across_bus_, &between_gpus_, &remote_}) {
+  for (Ends* ends : {&across_bus_, &between_gpus_, &by_nccl_, &by_host_}) {
     std::stable_sort(ends->sends.begin(), ends->sends.end(), [](const End& a, const End& b) {
       return std::pair(a.rank, a.message.peer) < std::pair(b.rank, b.message.peer);
     });
@@ -51,32 +53,35 @@ void Exchange::finish() {
 }
 
 std::size_t Exchange::size() const {
-  return 2 * (across_bus_.sends.size() + between_gpus_.sends.size()) + remote_.sends.size() +
-         remote_.receives.size();
-}
-
-void* Exchange::pointer(const RunContext& context, std::size_t index, Address address) {
-  void* base = address.base == kScratchBase ? context.scratch[index] : context.bases[address.base];
-  return static_cast<char*>(base) + address.offset;
+  return across_bus_.size() + between_gpus_.size() + by_nccl_.size() + by_host_.size();
 }
 
 void Exchange::run(const RunContext& context, const Queues& queues) const {
-  Resources& counters = context.resources;
-  if (collective_) {
-    ++counters.native_collectives;
-    context.transport->collective(*collective_, pointer(context, 0, collective_->input),
-                                  pointer(context, 0, collective_->output),
-                                  queues[context.carrier].get());
-  }
+  if (collective_) run_collective(context, queues);
   if (size() == 0) return;
+  Resources& counters = context.resources;
   ++counters.exchanges;
-  counters.messages_sent +=
-      std::ssize(across_bus_.sends) + std::ssize(between_gpus_.sends) + std::ssize(remote_.sends);
+  for (const Ends* ends : {&across_bus_, &between_gpus_, &by_nccl_, &by_host_}) {
+    counters.messages_sent += std::ssize(ends->sends);
+  }
   counters.bytes_sent += bytes_sent_;
   counters.bytes_sent_between_hosts += bytes_sent_between_hosts_;
-  if (!between_gpus_.sends.empty()) run_between_gpus(context, queues);
-  if (!remote_.sends.empty() || !remote_.receives.empty()) run_remote(context, queues);
-  if (!across_bus_.sends.empty()) run_across_bus(context, queues);
+  if (between_gpus_.size() > 0) run_between_gpus(context, queues);
+  if (by_nccl_.size() > 0) {
+    run_remote(by_nccl_, Memory::gpu(context.call->links().gpu()), context, queues);
+  }
+  if (by_host_.size() > 0) run_remote(by_host_, Memory::host(), context, queues);
+  if (across_bus_.size() > 0) run_across_bus(context, queues);
+}
+
+void Exchange::run_collective(const RunContext& context, const Queues& queues) const {
+  ++context.resources.native_collectives;
+  const Links& links = context.call->links();
+  Collectives& library =
+      collective_memory_.is_gpu() ? static_cast<Collectives&>(links.nccl()) : links.mpi();
+  library.collective(*collective_, context.binding.pointer(0, collective_->input),
+                     context.binding.pointer(0, collective_->output),
+                     queues[collective_memory_].get());
 }
 
 void Exchange::run_across_bus(const RunContext& context, const Queues& queues) const {
@@ -85,8 +90,8 @@ void Exchange::run_across_bus(const RunContext& context, const Queues& queues) c
     const End& from = across_bus_.sends[i];
     const End& to = across_bus_.receives[i];
     const Memory gpu = from.memory.is_gpu() ? from.memory : to.memory;
-    backend(gpu).copy(pointer(context, to.index, to.message.address),
-                      pointer(context, from.index, from.message.address), to.message.bytes,
+    backend(gpu).copy(context.binding.pointer(to.index, to.message.address),
+                      context.binding.pointer(from.index, from.message.address), to.message.bytes,
                       queues[gpu]);
   }
   drain(context, queues);
@@ -97,72 +102,73 @@ void Exchange::run_between_gpus(const RunContext& context, const Queues& queues)
     std::vector<Wire> result;
     result.reserve(ends.size());
     for (const End& end : ends) {
-      result.push_back({{.gpu = end.memory.ordinal},
-                        {.gpu = context.world.memory_of(end.message.peer).ordinal},
-                        pointer(context, end.index, end.message.address),
-                        end.message.bytes,
-                        queues[end.memory].get()});
+      result.push_back({context.session.memory_of(end.message.peer).ordinal,
+                        context.binding.pointer(end.index, end.message.address), end.message.bytes,
+                        queues[end.memory].get(), end.memory.ordinal});
     }
     return result;
   };
-  context.transport->exchange(wires(between_gpus_.sends), wires(between_gpus_.receives));
+  context.own_gpus->exchange(wires(between_gpus_.sends), wires(between_gpus_.receives));
+  for (const End& end : between_gpus_.sends) count_carried(LinkKind::kNccl, end.message.bytes);
 }
 
-// A message that lies in other memory than the transport's takes a detour through that.
-void Exchange::run_remote(const RunContext& context, const Queues& queues) const {
-  struct Detour {
-    void* home;
-    void* stop;
-    std::int64_t bytes;
-  };
+// A message that lies in other memory than the link's takes a detour through that. One that goes
+// to several peers takes it once.
+void Exchange::run_remote(const Ends& ends, Memory carrier, const RunContext& context,
+                          const Queues& queues) {
+  using Detours = std::map<std::pair<void*, std::int64_t>, std::int64_t>;  // To the offset.
+  Detours outward;
+  Detours homeward;
   std::int64_t detour_bytes = 0;
-  for (const auto* ends : {&remote_.sends, &remote_.receives}) {
-    for (const End& end : *ends)
-      detour_bytes += end.memory != context.carrier ? end.message.bytes : 0;
-  }
-  const QueuePtr& queue = queues[context.carrier];
-  const auto stopover = detour_bytes == 0
-                            ? nullptr
-                            : std::make_shared<Buffer>(context.carrier, detour_bytes,
-                                                       context.resources.allocator, queue);
-  char* next = stopover ? static_cast<char*>(stopover->data()) : nullptr;
-  const auto wires = [&](const std::vector<End>& ends, std::vector<Detour>& detours) {
-    std::vector<Wire> result;
-    result.reserve(ends.size());
-    for (const End& end : ends) {
-      void* data = pointer(context, end.index, end.message.address);
-      if (end.memory != context.carrier) {
-        detours.push_back({data, next, end.message.bytes});
-        data = std::exchange(next, next + end.message.bytes);
+  const auto home_of = [&](const End& end) {
+    return std::pair(context.binding.pointer(end.index, end.message.address), end.message.bytes);
+  };
+  for (const bool sent : {true, false}) {
+    for (const End& end : sent ? ends.sends : ends.receives) {
+      if (end.memory != carrier &&
+          (sent ? outward : homeward).emplace(home_of(end), detour_bytes).second) {
+        detour_bytes += end.message.bytes;
       }
-      result.push_back(
-          {{end.rank.process}, {end.message.peer.process}, data, end.message.bytes, queue.get()});
+    }
+  }
+  const QueuePtr& queue = queues[carrier];
+  Buffer stopover(carrier, detour_bytes, context.resources.allocator, queue);
+  char* const stop = static_cast<char*>(stopover.data());
+  const auto wires = [&](const std::vector<End>& some, const Detours& detours) {
+    std::vector<Wire> result;
+    result.reserve(some.size());
+    for (const End& end : some) {
+      void* data = end.memory == carrier ? home_of(end).first : stop + detours.at(home_of(end));
+      result.push_back({end.message.peer.process, data, end.message.bytes, queue.get()});
     }
     return result;
   };
-  const auto copy = [&](const std::vector<Detour>& detours, bool homeward) {
+  Communicator::Call& call = *context.call;
+  const auto copy = [&](const Detours& detours, bool out) {
     if (detours.empty()) return;
-    const Memory gpu = Memory::gpu(context.world.job()->gpu());
+    const Memory gpu = Memory::gpu(call.links().gpu());
     drain(context, queues);
-    for (const Detour& d : detours) {
-      backend(gpu).copy(homeward ? d.home : d.stop, homeward ? d.stop : d.home, d.bytes,
-                        queues[gpu]);
+    for (const auto& [home, offset] : detours) {
+      backend(gpu).copy(out ? stop + offset : home.first, out ? home.first : stop + offset,
+                        home.second, queues[gpu]);
     }
     drain(context, queues);
   };
 
-  std::vector<Detour> outward;
-  std::vector<Detour> homeward;
-  const std::vector<Wire> sends = wires(remote_.sends, outward);
-  const std::vector<Wire> receives = wires(remote_.receives, homeward);
-  copy(outward, false);
+  const std::vector<Wire> sends = wires(ends.sends, outward);
+  const std::vector<Wire> receives = wires(ends.receives, homeward);
+  copy(outward, true);
   try {
-    context.transport->exchange(sends, receives);
+    carrier.is_gpu() ? call.links().nccl().exchange(sends, receives)
+                     : call.exchange(sends, receives);
   } catch (...) {
-    if (stopover) stopover->abandon();
+    stopover.abandon();
     throw;
   }
-  copy(homeward, true);
+  copy(homeward, false);
+  for (const Wire& wire : sends) {
+    count_carried(carrier.is_gpu() ? LinkKind::kNccl : call.host_link(wire.peer), wire.bytes);
+  }
 }
 
 }  // namespace shardmesh

@@ -6,100 +6,80 @@
 #include <string>
 #include <vector>
 
-#include "shardmesh/device/exec/exchange.h"
-#include "shardmesh/device/exec/request.h"
+#include "shardmesh/device/exec/component_index.h"
+#include "shardmesh/device/exec/steps.h"
 #include "shardmesh/device/exec/trace.h"
 #include "shardmesh/device/tensor/recipe.h"
 
 namespace shardmesh {
 
-/// The memory of one run: the base pointers, and the buffers behind them.
-struct Binding {
-  std::vector<void*> bases;  ///< The scratch's, then each tensor's sources and destinations.
-  std::vector<Buffer*> read;
-  std::vector<Buffer*> written;
-  std::vector<std::unique_ptr<Buffer>> scratch;
-  std::vector<void*> scratch_bases;  ///< By local rank.
+class Crew;
 
-  /// Orders the coming work after the earlier uses of each buffer.
-  void use(const Queues& queues) const;
-  /// `Buffer::abandon`, for each.
-  void abandon() const;
-};
-
-/// This process's part of a plan, compiled for the forms of its tensors. Threads may share it.
+/// This process's part of a plan, for the forms of its tensors. A Binding gives it memory, and
+/// `run` runs it. Once it is compiled, threads may share it.
 class Executable {
  public:
-  /// Plans, and refuses bad arguments. Until `compile`, it can do all but run.
-  Executable(std::shared_ptr<const World> world, std::string operation,
-             std::span<const Request> requests, const PlanOptions& options);
+  struct Options {
+    PlanOptions plan;
+    Pointers pointers;
+    bool pools_own_gpus;  ///< As `may_pool_own_gpus` says.
+  };
+
+  /// Plans, and refuses bad arguments. It sends nothing.
+  Executable(std::shared_ptr<const Session> session, std::string name,
+             std::span<const Request> requests, const Options& options);
   Executable(const Executable&) = delete;
   Executable& operator=(const Executable&) = delete;
   ~Executable();
 
-  const World& world() const { return *world_; }
+  void compile(Binding& binding);
+
+  const Session& session() const { return *session_; }
+  const std::string& name() const { return name_; }
+  Pointers pointers() const { return pointers_; }
+  const Trace& trace() const { return trace_; }
+  const ComponentIndex& components() const { return components_; }
+  /// Null where the request gives its result.
+  const Recipe* recipe(std::size_t tensor) const { return recipes_[tensor].get(); }
   /// Those that it touches.
   const std::vector<Memory>& memories() const { return memories_; }
+  std::int64_t bytes_written() const { return bytes_written_; }
   /// Roughly the memory that it keeps.
-  std::int64_t cost() const { return cost_; }
-  std::int64_t scratch_bytes() const;
+  std::int64_t cost() const;
 
-  /// Allocates the staging memory, and appends each request's result to `results`.
-  Binding bind(std::span<const Request> requests, Resources& resources, const Queues& queues,
-               std::vector<DTensor>& results) const;
-  void compile(Binding& binding, Pointers pointers);
-  /// The caller has called `binding.use`.
-  void run(Binding& binding, Resources& resources, const Queues& queues) const;
+  /// Null if this process launches for a crew, whose strides it learns only in a call.
+  const Steps* steps() const { return steps_ ? &*steps_ : nullptr; }
+  /// Null unless this process's GPU memory is in a pool with others'.
+  Crew* crew() const { return crew_.get(); }
+  const Arrangement& arrangement() const { return arrangement_; }
+  /// These two are null unless this process works with others.
+  Communicator* communicator() const { return communicator_; }
+  const OperationPtr& operation() const { return operation_; }
 
-  /// Runs a step whose failure here would leave the peers waiting, so that it fails the job.
+  /// Runs a step whose failure here would leave the peers waiting, so that it fails them too.
   template <class Step>
-  void or_fail_job(Step step) const {
-    try {
-      step();
-    } catch (const std::exception& error) {
-      fail_job(error);
-      throw;
-    }
+  void or_fail(Step step) const {
+    communicator_ != nullptr ? communicator_->or_fail(*operation_, step) : step();
   }
 
  private:
-  struct Launch {
-    std::size_t rank;
-    std::vector<BoxOp> ops;  // Until it is compiled.
-    std::unique_ptr<Program> program;
-  };
-  struct Step {
-    int lane;
-    std::vector<Launch> launches;
-    Exchange exchange;
-  };
-  struct LocalRank {
-    Memory memory;
-    std::int64_t scratch_bytes;
-  };
+  std::vector<Move> list_moves(std::span<const Request> requests);
+  void find_members(const Plan& plan, const std::vector<Move>& moves);
 
-  void find_members(const Plan& plan);
-  void lay_out(const Plan& plan, const ComponentViews& views);
-  void run_steps(const RunContext& context, Binding& binding, const Queues& queues) const;
-  void run_alone(Binding& binding, Resources& resources, const Queues& queues) const;
-  void run_in_job(Binding& binding, Resources& resources, const Queues& queues) const;
-  void fail_job(const std::exception& error) const;
-
-  std::shared_ptr<const World> world_;
+  std::shared_ptr<const Session> session_;
   std::string name_;
+  Pointers pointers_;
   Trace trace_;
-  std::vector<std::shared_ptr<const Recipe>> recipes_;  // By tensor; null where `out` is given.
+  ComponentIndex components_;
+  std::vector<std::unique_ptr<const Recipe>> recipes_;
   std::vector<Memory> memories_;
-  std::vector<LocalRank> ranks_;
-  std::vector<Step> steps_;
-  bool two_lanes_ = false;
-  std::size_t num_bases_ = 1;
   std::int64_t bytes_written_ = 0;
-  std::int64_t cost_ = 0;
 
-  OperationPtr operation_;           // Null unless this process works with others.
-  Memory carrier_;                   // Where the transport between processes reads and writes.
-  std::vector<std::int32_t> group_;  // For the transport: processes, or else this process's GPUs.
+  Arrangement arrangement_;
+  Communicator* communicator_ = nullptr;
+  OperationPtr operation_;
+  std::optional<Steps> steps_;
+  std::unique_ptr<Crew> crew_;
 };
 
 }  // namespace shardmesh

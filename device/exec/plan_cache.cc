@@ -18,7 +18,10 @@ bool same_form(const std::shared_ptr<const DTensorForm>& form, const DTensor* te
 std::uint64_t PlanCache::Query::hash() const {
   Hasher hasher;
   hasher.add_text(operation).add(options.max_scratch.value_or(-1));
-  hasher.add(options.native_collectives).add(options.fast_reductions).add(options.label);
+  hasher.add(options.native_collectives)
+      .add(options.fast_reductions)
+      .add(options.label)
+      .add(pools_own_gpus);
   for (const Request& r : requests) {
     hasher.add(r.source->form()->hash).add(r.dtype);
     hasher.add(r.out != nullptr ? r.out->form()->hash : r.layout.hash());
@@ -38,8 +41,9 @@ std::shared_ptr<const Executable> PlanCache::find(const Query& query) {
   const std::lock_guard lock(mutex_);
   if (const auto found = by_hash_.find(hash); found != by_hash_.end()) {
     const Entry& entry = *found->second;
-    if (&entry.executable->world() == &query.world && entry.operation == query.operation &&
-        entry.options == query.options &&
+    if (&entry.executable->session() == &query.session && entry.operation == query.operation &&
+        entry.options == query.options && entry.pools_own_gpus == query.pools_own_gpus &&
+        entry.settings == query.settings &&
         std::equal(entry.items.begin(), entry.items.end(), query.requests.begin(),
                    query.requests.end(), std::mem_fn(&Item::matches))) {
       ++hits_;
@@ -52,7 +56,10 @@ std::shared_ptr<const Executable> PlanCache::find(const Query& query) {
 }
 
 void PlanCache::insert(const Query& query, std::shared_ptr<const Executable> executable) {
-  Entry entry{query.hash(), std::string(query.operation), query.options, {}, std::move(executable)};
+  Entry entry{query.hash(),         std::string(query.operation),
+              query.options,        query.pools_own_gpus,
+              query.settings,       {},
+              std::move(executable)};
   for (const Request& r : query.requests) {
     entry.items.push_back({r.source->form(),
                            r.out != nullptr ? r.out->form() : nullptr,

@@ -8,23 +8,25 @@
 #include <unordered_map>
 #include <vector>
 
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fork.h"
 #include "shardmesh/device/exec/request.h"
 
 namespace shardmesh {
 
 class Executable;
-class World;
 
 /// Compiled plans, bounded in number and in memory; the least recently used go first. It keeps no
 /// tensor's memory alive. Threads may share it.
 class PlanCache {
  public:
   struct Query {
-    const World& world;
+    const Session& session;
     std::string_view operation;
     std::span<const Request> requests;
     const PlanOptions& options;
+    bool pools_own_gpus;
+    std::uint32_t settings = session.settings().version;
 
     std::uint64_t hash() const;
   };
@@ -50,6 +52,8 @@ class PlanCache {
     std::uint64_t hash;
     std::string operation;
     PlanOptions options;
+    bool pools_own_gpus;
+    std::uint32_t settings;
     std::vector<Item> items;
     std::shared_ptr<const Executable> executable;
   };

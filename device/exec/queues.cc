@@ -48,6 +48,17 @@ void Queues::join(const Queues& fork) const {
   for (const auto& gpu : gpus_) gpu.second->wait_for(*fork[gpu.first]);
 }
 
+void Queues::meet() const {
+  Queue& first = *gpus_[0].second;
+  const auto others = std::span(gpus_).subspan(1);
+  for (const auto& gpu : others) {
+    gpu.second->mark();
+    first.wait_for(*gpu.second);
+  }
+  first.mark();
+  for (const auto& gpu : others) gpu.second->wait_for(first);
+}
+
 void Queues::mark() const {
   for (const auto& gpu : gpus_) {
     if (!gpu.second->capturing()) gpu.second->mark();

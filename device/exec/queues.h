@@ -23,6 +23,8 @@ class Queues {
   /// Queues of the library's own that start after the work queued here so far.
   Queues fork() const;
   void join(const Queues& fork) const;
+  /// Makes later work on each queue wait for the work so far on all.
+  void meet() const;
   void mark() const;
 
   bool operator==(const Queues&) const = default;

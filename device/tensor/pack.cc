@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/device.h"
-#include "shardmesh/device/world.h"
 #include "shardmesh/layout/partition.h"
 
 namespace shardmesh {
@@ -63,8 +63,8 @@ std::int64_t infer_size(std::string_view operation, const std::vector<ShardDescr
 Packing check_shards(std::string_view operation, const std::vector<ShardDescription>& components,
                      const Layout& layout, const std::optional<Dims>& shape,
                      std::optional<DType> dtype) {
-  const auto world = World::current();
-  const auto bound = world->bind(operation, layout.mesh());
+  const auto session = Session::current();
+  const auto bound = session->bind(operation, layout.mesh());
   const std::vector<std::int64_t>& positions = bound->positions;
   if (layout.type() == LayoutType::kEmpty) layout.check_shape(operation, {});
   if (components.size() != positions.size()) {
@@ -99,7 +99,7 @@ Packing check_shards(std::string_view operation, const std::vector<ShardDescript
           operation, c, positions[c], to_string(components[c].shape), layout.summary(),
           to_string(wanted), to_string(global));
     }
-    if (const Memory wanted = world->memory_of(slot.rank); components[c].memory != wanted) {
+    if (const Memory wanted = session->memory_of(slot.rank); components[c].memory != wanted) {
       fail(
           "{}: component {} is on {}, but its device {} is on {}; pack does not copy, so move "
           "it there or use distribute",

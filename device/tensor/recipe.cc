@@ -8,17 +8,17 @@
 
 namespace shardmesh {
 
-Recipe::Recipe(std::string_view operation, const World& world, const Dims& shape, DType dtype,
+Recipe::Recipe(std::string_view operation, const Session& session, const Dims& shape, DType dtype,
                const Layout& layout) {
   constexpr std::int64_t kAlignment = 256;
   check_shape(operation, shape, dtype);
   layout.check_shape(operation, shape);
   if (!layout.partial().axes.empty()) check_reducible(operation, dtype, layout.partial().reduction);
-  const auto bound = world.bind(operation, layout.mesh());
+  const auto bound = session.bind(operation, layout.mesh());
   std::vector<DTensorForm::Component> components;
   for (const std::int64_t position : bound->positions) {
     const Slot& slot = bound->placement[position];
-    const Memory memory = world.memory_of(slot.rank);
+    const Memory memory = session.memory_of(slot.rank);
     const std::size_t block =
         std::find(memories_.begin(), memories_.end(), memory) - memories_.begin();
     if (block == memories_.size()) {

@@ -4,16 +4,16 @@
 #include <string_view>
 #include <vector>
 
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/device/dtensor.h"
 #include "shardmesh/device/exec/queues.h"
-#include "shardmesh/device/world.h"
 
 namespace shardmesh {
 
 /// How to allocate a dense DTensor: one block in each memory, which its components there share.
 class Recipe {
  public:
-  Recipe(std::string_view operation, const World& world, const Dims& shape, DType dtype,
+  Recipe(std::string_view operation, const Session& session, const Dims& shape, DType dtype,
          const Layout& layout);
 
   const std::shared_ptr<const DTensorForm>& form() const { return form_; }

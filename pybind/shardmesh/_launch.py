@@ -1,7 +1,10 @@
-"""Finds the store of a job that torch.distributed started."""
+"""The store of a job that torch.distributed started, and Gloo groups made through it."""
 
+import contextlib
 import datetime
 import os
+import sys
+from collections import Counter
 from typing import Any
 
 from shardmesh._errors import CommunicationError, InvalidArgumentError
@@ -39,3 +42,47 @@ def torch_store(timeout: float) -> Any:
         raise CommunicationError(
             f"initialize: cannot reach torchrun's store ({error}); {advice}"
         ) from None
+
+
+def has_gloo(store: Any) -> bool:
+    """Whether Gloo can connect through this store."""
+    dist = sys.modules.get("torch.distributed")
+    return dist is not None and isinstance(store, dist.Store) and dist.is_gloo_available()
+
+
+class GlooGroup:
+    """A process group of the library's own, so that it never takes the program's messages."""
+
+    _NO_DEADLINE = datetime.timedelta(days=24)  # The caller keeps its own.
+    _UNUSED_TAG = 2**31 - 1
+
+    def __init__(self, store: Any, name: str, rank: int, size: int, timeout: float) -> None:
+        import torch.distributed as dist
+
+        # Connecting waits on the store, which would hold up the heartbeats on that connection.
+        own = dist.PrefixStore(name, own_connection(store))
+        self._group = dist.ProcessGroupGloo(own, rank, size, datetime.timedelta(seconds=timeout))
+        self._peers = [peer for peer in range(size) if peer != rank]
+
+    def exchange(
+        self, sends: list[tuple[int, memoryview]], receives: list[tuple[int, memoryview]]
+    ) -> None:
+        import torch
+
+        works = []
+        for start, messages in ((self._group.recv, receives), (self._group.send, sends)):
+            tags = Counter[int]()
+            for peer, memory in messages:
+                tags[peer] += 1
+                works.append(start([torch.frombuffer(memory, dtype=torch.uint8)], peer, tags[peer]))
+        for work in works:
+            work.wait(self._NO_DEADLINE)
+
+    def cancel(self) -> None:
+        """Gloo has no abort, but a wait that times out closes all of a group's connections."""
+        import torch
+
+        for peer in self._peers:
+            with contextlib.suppress(RuntimeError):
+                never = self._group.recv([torch.empty(1)], peer, self._UNUSED_TAG)
+                never.wait(datetime.timedelta(milliseconds=1))

@@ -35,16 +35,18 @@ void fold_short_rows(BoxOp& op) {
 
 class CpuProgram final : public Program {
  public:
-  explicit CpuProgram(std::vector<BoxOp> ops) : ops_(std::move(ops)) {
+  CpuProgram(std::vector<BoxOp> ops, std::int64_t whole_bytes) : ops_(std::move(ops)) {
     for (BoxOp& op : ops_) {
       op.sort_dims();
       fold_short_rows(op);
       bytes_ += num_elements(op.extent) * size_of(op.to) * std::ssize(op.destinations);
     }
+    bypass_cache_ = std::max(bytes_, whole_bytes) >= kBypassCacheBytes;
     for (const BoxOp& op : ops_) add_chunks(op);
   }
 
-  void run(std::span<void* const> bases, const QueuePtr& /*queue*/) const override {
+  void run(std::span<void* const> bases, const QueuePtr& /*queue*/,
+           const std::uint32_t* /*guard*/) const override {
     if (bytes_ < kParallelBytes) {
       for (const Chunk& chunk : chunks_) run_chunk(chunk, bases);
     } else {
@@ -61,7 +63,7 @@ class CpuProgram final : public Program {
   };
 
   void add_chunks(const BoxOp& op) {
-    const RowFunction function = choose_row_function(op, bytes_ >= kBypassCacheBytes);
+    const RowFunction function = choose_row_function(op, bypass_cache_);
     const std::int64_t length = op.extent.back();
     const std::int64_t rows = num_elements(op.extent) / length;
     const std::int64_t elements = kChunkBytes / size_of(op.to);
@@ -114,12 +116,13 @@ class CpuProgram final : public Program {
       for (; index[d] + 1 == op.extent[d]; --d) advance(d, -index[d]);
       advance(d, 1);
     }
-    if (bytes_ >= kBypassCacheBytes) finish_rows();
+    if (bypass_cache_) finish_rows();
   }
 
   std::vector<BoxOp> ops_;
   std::vector<Chunk> chunks_;
   std::int64_t bytes_ = 0;
+  bool bypass_cache_ = false;
 };
 
 struct Reached final : Marker {
@@ -148,7 +151,7 @@ class CpuBackend final : public Backend {
 
   std::unique_ptr<Program> compile(std::vector<BoxOp> ops, std::span<void* const> /*bases*/,
                                    Pointers /*pointers*/) override {
-    return std::make_unique<CpuProgram>(std::move(ops));
+    return compile_part(std::move(ops), 0);
   }
 
   void copy(void* to, const void* from, std::int64_t bytes, const QueuePtr& /*queue*/) override {
@@ -157,6 +160,10 @@ class CpuBackend final : public Backend {
 };
 
 }  // namespace
+
+std::unique_ptr<Program> compile_part(std::vector<BoxOp> ops, std::int64_t whole_bytes) {
+  return std::make_unique<CpuProgram>(std::move(ops), whole_bytes);
+}
 
 Backend& cpu_backend() {
   static auto* const instance = new CpuBackend;  // Tensors may outlive static destructors.

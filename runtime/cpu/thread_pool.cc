@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <climits>
 #include <condition_variable>
 #include <mutex>
 #include <system_error>
@@ -14,6 +15,8 @@
 
 namespace shardmesh {
 namespace {
+
+thread_local int most_threads = INT_MAX;
 
 /// Its threads sleep between jobs and end with the process.
 class ThreadPool {
@@ -26,6 +29,7 @@ class ThreadPool {
     work_ = &work;
     count_ = count;
     next_ = 0;
+    most_active_ = most_threads;
     wake_.notify_all();
     help(lock);
     finished_.wait(lock, [&] { return active_ == 0; });
@@ -39,7 +43,7 @@ class ThreadPool {
       for (; threads_ < num_cpu_threads(); ++threads_) {
         std::thread([this] {
           for (std::unique_lock lock(mutex_);; help(lock)) {
-            wake_.wait(lock, [&] { return next_ < count_; });
+            wake_.wait(lock, [&] { return next_ < count_ && active_ < most_active_; });
           }
         }).detach();
       }
@@ -65,6 +69,7 @@ class ThreadPool {
   std::size_t count_ = 0;
   std::atomic<std::size_t> next_{0};
   int active_ = 0;
+  int most_active_ = 0;
 };
 
 }  // namespace
@@ -81,8 +86,17 @@ int num_cpu_threads() {
   return count;
 }
 
+CpuShare::CpuShare(std::size_t processes) : before_(most_threads) {
+  static const std::size_t cores = std::thread::hardware_concurrency();
+  most_threads = static_cast<int>(std::max<std::size_t>(cores / processes, 1));
+}
+
+CpuShare::~CpuShare() { most_threads = before_; }
+
 void parallel_for(std::size_t count, const std::function<void(std::size_t)>& work) {
-  if (count > 1 && num_cpu_threads() > 1 && per_process<ThreadPool>().try_run(count, work)) return;
+  if (count > 1 && std::min(num_cpu_threads(), most_threads) > 1 &&
+      per_process<ThreadPool>().try_run(count, work))
+    return;
   for (std::size_t index = 0; index < count; ++index) work(index);
 }
 

@@ -9,6 +9,19 @@ namespace shardmesh {
 /// each core that the process may run on, up to 16.
 int num_cpu_threads();
 
+/// For its lifetime, has this thread's work use only a share of the machine's cores, because
+/// `processes` of them are working at once.
+class CpuShare {
+ public:
+  explicit CpuShare(std::size_t processes);
+  CpuShare(const CpuShare&) = delete;
+  CpuShare& operator=(const CpuShare&) = delete;
+  ~CpuShare();
+
+ private:
+  int before_;
+};
+
 /// Calls `work` with each index below `count`, on several threads, and returns when all are done.
 /// `work` must not throw. While one caller has the threads, others, and nested calls, work
 /// alone.

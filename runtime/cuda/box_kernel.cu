@@ -16,7 +16,9 @@ struct ThreadBlock {
 // store to global memory by every thread, and a few of those cost a quarter of the bandwidth.
 __global__ void __launch_bounds__(kThreads, 7) box_kernel(const __grid_constant__ Launch launch) {
   extern __shared__ Vector shared[];
-  run_tile(ThreadBlock{}, work_of(launch, blockIdx.x), reinterpret_cast<char*>(shared));
+  const Work work = work_of(launch, blockIdx.x);
+  if (launch.guard != nullptr && __ldg(launch.guard) != 0) return;
+  run_tile(ThreadBlock{}, work, reinterpret_cast<char*>(shared));
 }
 
 }  // namespace

@@ -28,6 +28,7 @@ struct Launch {
   const Column* columns;
   char* const* far_bases;  ///< If set, in place of `near_bases`.
   char* near_bases[kNearBases];
+  const std::uint32_t* guard;  ///< If it points to anything but 0, the kernel does nothing.
 };
 
 /// `N` elements that move in one access.

@@ -38,8 +38,10 @@ class CudaProgram final : public Program {
     launch_.columns = reinterpret_cast<const box::Column*>(launch_.views + table.views.size());
   }
 
-  void run(std::span<void* const> bases, const QueuePtr& queue) const override {
+  void run(std::span<void* const> bases, const QueuePtr& queue,
+           const std::uint32_t* guard) const override {
     box::Launch launch = launch_;
+    launch.guard = guard;
     const auto gather = [&](char** out) {
       for (const std::int64_t base : used_bases_) *out++ = static_cast<char*>(bases[base]);
     };

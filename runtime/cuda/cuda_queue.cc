@@ -67,10 +67,11 @@ void CudaQueue::mark() {
 
 void CudaQueue::wait_for(Queue& other) {
   auto& earlier = static_cast<CudaQueue&>(other);
-  const DeviceScope scope(ordinal_);
   if (earlier.is_default()) {
+    const DeviceScope scope(earlier.ordinal_);
     check(cudaEventRecord(earlier.last_.handle(), nullptr), "cudaEventRecord");
   }
+  const DeviceScope scope(ordinal_);
   check(cudaStreamWaitEvent(handle(), earlier.last_.handle()), "cudaStreamWaitEvent");
 }
 

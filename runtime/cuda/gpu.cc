@@ -43,9 +43,22 @@ std::vector<GpuInfo> list_gpus() {
     cudaDeviceProp properties{};
     cuda::check(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties");
     gpus.push_back({properties.name, static_cast<std::int64_t>(properties.totalGlobalMem),
-                    properties.major * 10 + properties.minor});
+                    properties.major * 10 + properties.minor,
+                    std::string(properties.uuid.bytes, sizeof(properties.uuid.bytes))});
   }
   return gpus;
+}
+
+std::uint64_t gpus_in_reach(int ordinal) {
+  std::uint64_t bits = 0;
+  for (int other = 0; other < std::min(gpu_support().num_gpus, kMostGpus); ++other) {
+    int can = 1;
+    if (other != ordinal) {
+      cuda::check(cudaDeviceCanAccessPeer(&can, ordinal, other), "cudaDeviceCanAccessPeer");
+    }
+    bits |= static_cast<std::uint64_t>(can) << other;
+  }
+  return bits;
 }
 
 }  // namespace shardmesh

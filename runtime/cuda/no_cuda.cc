@@ -3,6 +3,7 @@
 #include "shardmesh/core/error.h"
 #include "shardmesh/runtime/gpu.h"
 #include "shardmesh/runtime/pinned.h"
+#include "shardmesh/runtime/sharing.h"
 
 namespace shardmesh {
 
@@ -15,6 +16,12 @@ const GpuSupport& gpu_support() {
 }
 
 std::vector<GpuInfo> list_gpus() { return {}; }
+
+std::uint64_t gpus_in_reach(int /*ordinal*/) { return 0; }
+
+std::unique_ptr<GpuSharing> make_gpu_sharing(int /*ordinal*/) {
+  throw Unavailable(gpu_support().problem);
+}
 
 std::unique_ptr<Backend> make_gpu_backend(int /*ordinal*/) {
   throw Unavailable(gpu_support().problem);

@@ -9,6 +9,15 @@ def test_each_part_is_found_or_has_advice(cli):
             assert library[key] in text
 
 
+def test_links_are_named_with_their_reasons(cli):
+    off = {"SHARDMESH_DIRECT": "0"}
+    usual, without = (cli.json("doctor", env=env)["links"][0] for env in ({}, off))
+    assert usual["between"] == "CPUs of one host"
+    assert usual["link"] in ("in_place", "shared_memory")
+    assert without["reason"] == "direct links are turned off"
+    assert "store, because direct links are turned off" in cli.out("doctor", env=off)
+
+
 def test_hidden_gpus_are_explained(cli):
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
     report = cli.json("doctor", env=hidden)

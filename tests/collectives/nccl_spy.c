@@ -7,6 +7,7 @@ enum { kSystemError = 2 };
 
 int groups_to_fail;
 int communicators_made;
+int communicators_joined;
 _Atomic int communicators_aborted;
 
 int ncclGroupEnd(void) {
@@ -17,6 +18,16 @@ int ncclGroupEnd(void) {
 int ncclCommInitAll(void* communicators, int count, const int* gpus) {
   communicators_made += count;
   return ((int (*)(void*, int, const int*))dlsym(RTLD_NEXT, __func__))(communicators, count, gpus);
+}
+
+typedef struct {
+  char bytes[128];
+} Id;
+
+int ncclCommInitRankConfig(void* communicator, int count, Id id, int rank, void* config) {
+  ++communicators_joined;
+  return ((int (*)(void*, int, Id, int, void*))dlsym(RTLD_NEXT, __func__))(communicator, count, id,
+                                                                           rank, config);
 }
 
 int ncclCommAbort(void* communicator) {

@@ -9,13 +9,22 @@ import warnings
 
 import numpy as np
 import pytest
-from ranks import launched_rank, meet, run_ranks
+from ranks import NO_DIRECT_LINKS, launched_rank, meet, run_ranks
 
 import shardmesh as sm
 
 gpu = pytest.mark.gpu
 WHOLE = np.arange(16 * 16, dtype=np.float32).reshape(16, 16)
 CULPRIT = 2
+
+
+def on(link):
+    """The options of `run_ranks` under which this link carries the data."""
+    return {
+        "gpu": link in ("nccl", "cuda_ipc", "cuda_ipc and nccl"),
+        "sharing": {"cuda_ipc": 8, "cuda_ipc and nccl": 2}.get(link, 1),
+        "env": NO_DIRECT_LINKS if link in ("mpi", "gloo", "store") else {},
+    }
 
 
 class Ranks:
@@ -122,20 +131,23 @@ def recoverable_faults(device_type):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "size", "device_type"),
+    ("launcher", "size", "link"),
     [
-        ("mpirun", 4, "CPU"),
-        ("directory", 4, "CPU"),
-        pytest.param("torchrun", 4, "GPU", marks=gpu),
-        pytest.param("mpirun", 4, "GPU", marks=gpu),
-        pytest.param("torchrun", 8, "GPU", marks=gpu),
-        pytest.param("mpirun", 8, "GPU", marks=gpu),
+        ("mpirun", 4, "mpi"),
+        ("directory", 4, "store"),
+        ("torchrun", 4, "gloo"),
+        ("directory", 4, "shared_memory"),
+        pytest.param("torchrun", 4, "nccl", marks=gpu),
+        pytest.param("mpirun", 4, "nccl", marks=gpu),
+        pytest.param("torchrun", 8, "nccl", marks=gpu),
+        pytest.param("mpirun", 8, "nccl", marks=gpu),
+        pytest.param("torchrun", 4, "cuda_ipc", marks=gpu),
+        pytest.param("mpirun", 4, "cuda_ipc and nccl", marks=gpu),
     ],
 )
-def test_faults_of_live_ranks_are_named_and_the_job_can_restart(launcher, size, device_type):
-    results = run_ranks(
-        recoverable_faults, size, device_type, launcher=launcher, gpu=device_type == "GPU"
-    )
+def test_faults_of_live_ranks_are_named_and_the_job_can_restart(launcher, size, link):
+    device_type = "GPU" if on(link)["gpu"] else "CPU"
+    results = run_ranks(recoverable_faults, size, device_type, launcher=launcher, **on(link))
     for rank, errors in enumerate(results):
         for fault, sides in {
             "other_shape": ["float32 (8, 32)", "float32 (16, 16)"],
@@ -170,31 +182,63 @@ def lost_rank(device_type, fate, timeout):
 
 @pytest.mark.parametrize("fate", ["killed", "frozen", "absent"])
 @pytest.mark.parametrize(
-    ("launcher", "size", "device_type"),
+    ("launcher", "size", "link"),
     [
-        ("mpirun", 4, "CPU"),
-        ("directory", 4, "CPU"),
-        pytest.param("directory", 4, "GPU", marks=gpu),
-        pytest.param("mpirun", 8, "GPU", marks=gpu),
+        ("mpirun", 4, "mpi"),
+        ("directory", 4, "store"),
+        ("directory", 4, "shared_memory"),
+        pytest.param("directory", 4, "nccl", marks=gpu),
+        pytest.param("mpirun", 8, "nccl", marks=gpu),
+        pytest.param("directory", 4, "cuda_ipc", marks=gpu),
+        pytest.param("directory", 4, "cuda_ipc and nccl", marks=gpu),
     ],
 )
-def test_a_lost_rank_is_named_and_the_others_exit(launcher, size, device_type, fate):
-    on_gpu = device_type == "GPU"
+def test_a_lost_rank_is_named_and_the_others_exit(launcher, size, link, fate):
+    on_gpu = on(link)["gpu"]
     results = run_ranks(
         lost_rank,
         size,
-        device_type,
+        "GPU" if on_gpu else "CPU",
         fate,
         12 if on_gpu else 3,
         launcher=launcher,
-        gpu=on_gpu,
         victim=CULPRIT,
         timeout=90,
+        **on(link),
     )
     cause = "rank 2 is alive, but" if fate == "absent" else "rank 2 has been silent"
     for rank, error in enumerate(results):
         if rank != CULPRIT:
             assert cause in error
+
+
+def lose_an_idle_rank(device_type):
+    job = Ranks(device_type, timeout=3 if device_type == "CPU" else 8)
+    sm.synchronize()
+    meet(4)
+    if job.at_fault:
+        os.kill(os.getpid(), signal.SIGKILL)
+    others = sm.create_mesh({"x": 3}, device_type, clients=[0, 1, 3])
+    source = sm.distribute(WHOLE, sm.Layout(["x", None], others))
+    for _ in range(20):  # For longer than the timeout.
+        np.testing.assert_array_equal(job.move(source, sm.Layout([None, "x"], others)), WHOLE)
+        time.sleep(0.2 if device_type == "CPU" else 0.5)
+    with pytest.raises(sm.TimeoutError) as caught:
+        job.move()
+    np.testing.assert_array_equal(job.move(source, sm.Layout([None, "x"], others)), WHOLE)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "link",
+    ["shared_memory", "store", *[pytest.param(link, marks=gpu) for link in ("cuda_ipc", "nccl")]],
+)
+def test_a_lost_rank_fails_only_the_communicators_that_it_is_in(link):
+    device_type = "GPU" if on(link)["gpu"] else "CPU"
+    errors = run_ranks(
+        lose_an_idle_rank, 4, device_type, launcher="directory", victim=CULPRIT, **on(link)
+    )
+    assert ["rank 2 has been silent" in error for error in errors if error] == [True] * 3
 
 
 def shut_down_beside_a_busy_thread():

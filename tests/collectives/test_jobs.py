@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from named_collectives import check_collectives
 from properties import check_relayout
-from ranks import launched_rank, run_ranks
+from ranks import NO_DIRECT_LINKS, launched_rank, links_used, run_ranks
 
 import shardmesh as sm
 
@@ -45,7 +45,7 @@ def properties(device_types, seeds):
         before = sm.stats()["native_collectives"]
         check_collectives(mesh, rows, dtype, **options)
         natives.append(sm.stats()["native_collectives"] - before)
-    return natives
+    return natives, sm.stats()
 
 
 @pytest.mark.parametrize(
@@ -60,17 +60,24 @@ def properties(device_types, seeds):
     ],
     ids=str,
 )
-def test_property_suite_and_named_collectives(launcher, size, device_types, seeds):
+def test_property_suite_and_named_collectives_without_direct_links(
+    launcher, size, device_types, seeds
+):
     on_gpu = "GPU" in device_types
-    results = run_ranks(properties, size, device_types, seeds, launcher=launcher, gpu=on_gpu)
+    results = run_ranks(
+        properties, size, device_types, seeds, launcher=launcher, gpu=on_gpu, env=NO_DIRECT_LINKS
+    )
     # In even float32: all-reduce, reduce-scatter, two all-gathers, two broadcasts and two barriers.
     # Uneven shards lose the scatter and the gathers. The barriers take no options.
     expected = [8, 9, 5, 8 if on_gpu else 6, 2] if launcher != "directory" else [0] * 5
-    assert results == [expected] * size
+    assert [natives for natives, _ in results] == [expected] * size
+    on_host = {"mpirun": "mpi", "directory": "store"}.get(launcher)
+    wanted = {"CPU": on_host, "GPU": "nccl"}
+    assert links_used(stats for _, stats in results) == {wanted[kind] for kind in device_types}
 
 
 def extremes(device_type):
-    sm.initialize()
+    sm.initialize(direct=False)
     layout = sm.Layout([None], sm.create_mesh({"x": 2}, device_type))
     before = sm.stats()["native_collectives"]
     for dtype in ("int32", "uint32", "int64", "uint64"):
@@ -103,7 +110,7 @@ def test_initialize_needs_no_arguments_and_can_start_again(launcher):
     assert run_ranks(start_twice, 2, launcher=launcher) == [[[0, 2]] * 2, [[1, 2]] * 2]
 
 
-def through_callback(folder, device_type):
+def through_callback(folder, device_type, hosts):
     rank = launched_rank()
 
     def all_gather(data):
@@ -114,7 +121,7 @@ def through_callback(folder, device_type):
         return [Path(folder, str(r)).read_bytes() for r in range(2)]
 
     sm.set_logical_gpus(2)
-    sm.initialize(all_gather=all_gather)
+    sm.initialize(all_gather=all_gather, host=hosts[rank])
     try:
         round_trip(device_type)
     except sm.UnavailableError as error:
@@ -125,9 +132,16 @@ def through_callback(folder, device_type):
 def test_a_callback_starts_a_job_that_only_nccl_joins(tmp_path, device_type):
     on_gpu = device_type == "GPU"
     results = run_ranks(
-        through_callback, 2, str(tmp_path), device_type, launcher="directory", gpu=on_gpu
+        through_callback, 2, str(tmp_path), device_type, "ab", launcher="directory", gpu=on_gpu
     )
     assert all(("moved" if on_gpu else "CPU meshes cannot span them") in r for r in results)
+
+
+def test_a_callback_starts_a_job_with_direct_links_on_one_host(tmp_path, device_type):
+    options = {"launcher": "directory", "gpu": device_type == "GPU", "sharing": 2}
+    assert (
+        run_ranks(through_callback, 2, str(tmp_path), device_type, "aa", **options) == ["moved"] * 2
+    )
 
 
 def two_hosts():
@@ -188,14 +202,26 @@ def joined_jobs(folder, device_type, by_id):
     trainers, servers = [sm.create_mesh({"x": 2}, device_type, job=name) for name in jobs]
     source = sm.distribute(WHOLE, sm.Layout(["x", None], trainers))
     result = sm.relayout(source, sm.Layout([None, "x"], servers))
-    return sm.client_id(), sm.num_clients(), [c.numpy().tolist() for c in sm.unpack(result)]
+    return (
+        sm.client_id(),
+        sm.num_clients(),
+        [c.numpy().tolist() for c in sm.unpack(result)],
+        sm.stats(),
+    )
 
 
 @pytest.mark.parametrize(
-    ("device_type", "by_id"),
-    [("CPU", False), pytest.param("GPU", False, marks=gpu), pytest.param("GPU", True, marks=gpu)],
+    ("device_type", "by_id", "link"),
+    [
+        ("CPU", False, "shared_memory"),
+        *[
+            pytest.param("GPU", by_id, link, marks=gpu)
+            for by_id in (False, True)
+            for link in ("nccl", "cuda_ipc")
+        ],
+    ],
 )
-def test_jobs_launched_apart_join(tmp_path, device_type, by_id):
+def test_jobs_launched_apart_join(tmp_path, device_type, by_id, link):
     results = run_ranks(
         joined_jobs,
         3,
@@ -204,14 +230,16 @@ def test_jobs_launched_apart_join(tmp_path, device_type, by_id):
         by_id,
         launcher="directory",
         gpu=device_type == "GPU",
+        sharing=1 if link == "nccl" else 3,
     )
+    assert links_used([result.pop() for result in results]) == {link}
     halves = [WHOLE[:, :5].tolist(), WHOLE[:, 5:].tolist()]
     assert results == [[0, 2, []], [1, 2, []], [0, 1, halves]]
 
 
-def huge_message(device_type):
+def huge_message(device_type, direct):
     size, period = 2**32 + 4099, 251
-    sm.initialize()
+    sm.initialize(direct=direct)
     here, there = [
         sm.Layout([None], sm.create_mesh({"x": 1}, device_type, clients=[c])) for c in (0, 1)
     ]
@@ -238,9 +266,15 @@ def huge_message(device_type):
     return messages
 
 
-def test_messages_above_four_gibibytes(device_type):
+@pytest.mark.parametrize(
+    ("device_type", "direct"),
+    [("CPU", False), ("CPU", True), pytest.param("GPU", False, marks=gpu)],
+)
+def test_messages_above_four_gibibytes(device_type, direct):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 14 << 30:
         pytest.skip("this needs 14 GiB of memory")
-    for in_rounds, at_once in run_ranks(huge_message, 2, device_type, gpu=device_type == "GPU"):
+    for in_rounds, at_once in run_ranks(
+        huge_message, 2, device_type, direct, gpu=device_type == "GPU"
+    ):
         assert in_rounds > 16
         assert at_once == 1

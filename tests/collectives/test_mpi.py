@@ -39,7 +39,7 @@ def test_the_thread_that_initialised_mpi_finalises_it(tmp_path):
 
 def finalize_too_early():
     mpi = start_mpi(THREAD_MULTIPLE)
-    sm.initialize(timeout=60)
+    sm.initialize(timeout=60, direct=False)
     source = sm.distribute(WHOLE, sm.Layout(["x", None], sm.create_mesh({"x": 2})))
     np.testing.assert_array_equal(source.numpy(), WHOLE)
     assert mpi.MPI_Finalize() == 0

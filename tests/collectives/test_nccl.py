@@ -1,6 +1,7 @@
 """What NCCL's user guide asks of a program that calls it."""
 
 import ctypes
+import itertools
 import os
 import signal
 import threading
@@ -105,3 +106,46 @@ def test_operations_of_two_communicators_keep_their_order_across_streams():
     pytest.importorskip("torch")
     results = run_ranks(two_groups_on_two_streams, 4, launcher="directory", gpu=True)
     assert results == [[True, True]] * 4
+
+
+def many_groups():
+    sm.initialize(timeout=120)
+    orders = list(itertools.permutations(range(4)))
+    for order in [*orders, orders[-1], orders[16], orders[0]]:  # A guest, a closed one, a resident.
+        rows = sm.Layout(["x", None], sm.create_mesh({"x": 4}, "GPU", clients=list(order)))
+        whole = sm.all_gather(sm.distribute(WHOLE, rows), "x")
+        np.testing.assert_array_equal(sm.unpack(whole)[0].numpy(), WHOLE)
+    made, deadline = spied("communicators_joined").value, time.monotonic() + 20
+    while made - spied("communicators_aborted").value > 20 and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return made, made - spied("communicators_aborted").value
+
+
+@pytest.mark.usefixtures("_spy")
+def test_a_process_keeps_a_bounded_number_of_communicators():
+    assert run_ranks(many_groups, 4, gpu=True) == [[25, 20]] * 4
+
+
+def on_the_per_thread_stream():
+    import torch
+
+    sm.initialize(timeout=60)
+    source, columns = rows_and_columns()
+    per_thread = torch.cuda.ExternalStream(2)
+    own = torch.from_dlpack(sm.unpack(source)[0])
+    expected = WHOLE
+    for move in (
+        lambda: sm.relayout(source, columns, stream=2),
+        lambda: sm.all_gather(source, "x", stream=2),
+    ):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(per_thread):  # The work must wait for this.
+            torch.cuda._sleep(2_000_000_000)
+            own.add_(1)
+        expected = expected + 1
+        np.testing.assert_array_equal(move().numpy(), expected)
+
+
+def test_work_stays_in_the_order_of_the_callers_per_thread_stream():
+    pytest.importorskip("torch")
+    run_ranks(on_the_per_thread_stream, 2, launcher="directory", gpu=True)

@@ -179,7 +179,7 @@ def capped(device_type, cap):
 
 
 def figures_of_a_rank(device_type):
-    sm.initialize(timeout=120)
+    sm.initialize(timeout=120, direct=False)  # Direct links stage nothing.
     return {
         "many": many_tensors(device_type, 18_000),
         "narrowing": cast_between_ranks(device_type, "float32", "float8_e5m2"),

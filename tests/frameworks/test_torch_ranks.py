@@ -5,7 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from ranks import launched_rank, run_ranks
+from ranks import launched_rank, links_used, run_ranks
 
 pytest.importorskip("torch")
 
@@ -21,9 +21,9 @@ import shardmesh as sm
 import shardmesh.torch as smt
 
 
-def run_checks(device):
-    global DEVICE, RANK, GRID, LINE, LOW, HIGH
-    DEVICE, RANK = device, launched_rank()
+def run_checks(device, link):
+    global LINK, DEVICE, RANK, GRID, LINE, LOW, HIGH
+    LINK, DEVICE, RANK = link, device, launched_rank()
     if device == "cuda":
         torch.cuda.set_device(RANK % torch.cuda.device_count())
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
@@ -43,9 +43,16 @@ def all_checks():
     return [name for name in globals() if name.startswith("check_")]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_on_four_ranks(device):
-    passed = run_ranks(run_checks, 4, device, launcher="torchrun", gpu=device == "cuda")
+@pytest.mark.parametrize(
+    ("device", "link"),
+    [
+        ("cpu", "gloo"),
+        ("cpu", "shared_memory"),
+        pytest.param("cuda", "nccl", marks=pytest.mark.gpu),
+    ],
+)
+def test_on_four_ranks(device, link):
+    passed = run_ranks(run_checks, 4, device, link, launcher="torchrun", gpu=device == "cuda")
     assert passed == [all_checks()] * 4
 
 
@@ -69,7 +76,7 @@ def assert_placed(tensor, whole, mesh, placements):
 def check_start_up():
     with pytest.raises(sm.InvalidArgumentError, match=r"call shardmesh\.torch\.initialize"):
         smt.from_device_mesh(GRID)
-    smt.initialize(timeout=60)
+    smt.initialize(timeout=60, direct=LINK != "gloo")
     assert (sm.client_id(), sm.num_clients()) == (RANK, 4)
 
 
@@ -202,7 +209,8 @@ def check_all_memory_is_pytorchs():
         patch.setattr(torch, "empty", spy)
         result = smt.redistribute(source, placements=[Shard(1)], max_scratch=2048)
     assert_placed(result, whole, LINE, [Shard(1)])
-    assert 0 < sum(staged) <= 2048
+    assert sum(staged) == 0 if LINK == "shared_memory" else 0 < sum(staged) <= 2048
+    assert links_used([sm.stats()]) == {LINK}
     assert sm.stats()["allocations"] == before
 
 

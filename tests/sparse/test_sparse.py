@@ -111,9 +111,9 @@ def _count_bytes_and_disagree():
 
 
 def test_only_the_missing_entries_travel_and_ranks_must_agree():
-    sizes, entry = 16, 8 + 8 + 4
+    entry = 8 + 8 + 4
     results = run_ranks(_count_bytes_and_disagree, 2, launcher="directory")
-    assert results == [[sizes + 2 * entry, sizes], [sizes, sizes]]
+    assert results == [[2 * entry, 0], [0, 0]]
 
 
 def test_changing_sizes_do_not_fill_the_plan_cache():

@@ -111,11 +111,11 @@ def draw_values(generator, shape, dtype, computes):
     return np.asarray(values).astype(ref.np_dtype(dtype))
 
 
-def draw_shape(rng):
+def draw_shape(rng, large_share=0.03):
     shape = [rng.choice([0, 1, *[rng.randint(1, 13)] * 18]) for _ in range(rng.randint(0, 4))]
     if shape and rng.random() < 0.3:
         shape[-1] = rng.choice([64, 128, rng.randint(60, 300)])
-    if rng.random() < 0.03:
+    if rng.random() < large_share:
         shape = [rng.randint(500, 700), rng.choice([1024, 1001])]
     return tuple(shape)
 
@@ -138,10 +138,13 @@ def _check_whole(result, expected, source, target):
         assert_same_bits(whole, expected)
 
 
-def check_relayout(seed, device_types):
+def check_relayout(seed, device_types, ordered=False):
+    """With `ordered`, more tensors are large, and reductions must be made in position order."""
     rng, generator = random.Random(seed), np.random.default_rng(seed)
     local_rng = random.Random(f"{seed} {sm.client_id()}")  # Ranks differ in their strides.
-    shape, dtype = draw_shape(rng), rng.choice(ref.DTYPES)
+    shape, dtype = draw_shape(rng, 0.1 if ordered else 0.03), rng.choice(ref.DTYPES)
+    if ordered and rng.random() < 0.5:
+        dtype = "float32"
     to_dtype = rng.choice(ref.FLOATS) if dtype in ref.FLOATS and rng.random() < 0.4 else dtype
     first = draw_mesh(rng, rng.choice(device_types))
     second = first if rng.random() < 0.5 else draw_mesh(rng, rng.choice(device_types))
@@ -154,6 +157,9 @@ def check_relayout(seed, device_types):
 
     computes = bool(source.pending or target.pending) or dtype != to_dtype
     operands = {key: draw_values(generator, shape, dtype, computes) for key in source.operands()}
+    if ordered and dtype in ref.FLOATS[2:] and source.pending and not target.pending:
+        operands = {key: ref.cast(generator.uniform(-2, 2, shape), dtype) for key in operands}
+    options = {"max_scratch": cap, "native_collectives": not ordered}
     value = ref.reduce(list(operands.values()), source.op) if source.pending else operands[()]
     expected = ref.cast(value, to_dtype)
 
@@ -165,11 +171,11 @@ def check_relayout(seed, device_types):
         tensor = sm.pack([i.array for i in inputs], source.layout, shape, dtype=dtype)
         if in_place:
             out = sm.pack([o.array for o in outputs], target.layout, shape, dtype=to_dtype)
-            result = sm.relayout(tensor, out=out, max_scratch=cap)
+            result = sm.relayout(tensor, out=out, **options)
             sm.synchronize()
             actual = [output.read() for output in outputs]
         else:
-            result = sm.relayout(tensor, target.layout, dtype=to_dtype, max_scratch=cap)
+            result = sm.relayout(tensor, target.layout, dtype=to_dtype, **options)
             actual = [component.numpy() for component in sm.unpack(result)]
         assert (result.shape, result.dtype, result.layout) == (shape, to_dtype, target.layout)
         for component, values in zip(actual, wanted, strict=True):

@@ -1,6 +1,8 @@
 """Runs a test's function on several processes, on loopback, and returns each one's result.
 
-With `gpu`, every rank claims a host of its own to NCCL, which then lets them share one GPU.
+With `gpu`, the ranks share the machine's first GPU. By default each claims a host of its own to
+NCCL, which then carries their data. With `sharing`, that many at a time claim the same, and so use
+direct links among themselves; if that is all of them, no variable is set.
 """
 
 import contextlib
@@ -18,6 +20,7 @@ import time
 import traceback
 from pathlib import Path
 
+NO_DIRECT_LINKS = {"SHARDMESH_DIRECT": "0"}
 MPIRUN = [
     "mpirun",
     *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
@@ -54,7 +57,17 @@ def _is_running(pid):
         return False
 
 
-def run_ranks(function, size, *args, launcher="mpirun", gpu=False, victim=None, timeout=240):
+def run_ranks(
+    function,
+    size,
+    *args,
+    launcher="mpirun",
+    gpu=False,
+    sharing=1,
+    env=None,
+    victim=None,
+    timeout=240,
+):
     """Calls `function(*args)` on `size` ranks; arguments and results pass as JSON.
 
     Every rank must return and then exit cleanly, except `victim`, whose result is None.
@@ -63,14 +76,17 @@ def run_ranks(function, size, *args, launcher="mpirun", gpu=False, victim=None, 
         folder = Path(name)
         call = [inspect.getfile(function), function.__name__, json.dumps(args), name]
         command = [sys.executable, __file__, *call]
-        base = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        base = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
+        if sharing < size:
+            base["RANKS_SHARING"] = str(sharing)
         if gpu:
             base |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+            base["CUDA_VISIBLE_DEVICES"] = base.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         else:
             base |= {"CUDA_VISIBLE_DEVICES": ""}
         processes = [
-            subprocess.Popen(argv, env=base | env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-            for argv, env in _commands(launcher, size, command, folder, victim is not None)
+            subprocess.Popen(argv, env=base | own, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            for argv, own in _commands(launcher, size, command, folder, victim is not None)
         ]
         survivors = [rank for rank in range(size) if rank != victim]
 
@@ -110,6 +126,12 @@ def launched_rank():
     return next(int(os.environ[name]) for name in names if name in os.environ)
 
 
+def links_used(results):
+    """The kinds of link that carried any bytes, from each rank's `sm.stats()`."""
+    counts = [(name, count) for stats in results for name, count in stats.items()]
+    return {name[9:] for name, count in counts if name.startswith("bytes_by_") and count > 0}
+
+
 _meetings = itertools.count()
 
 
@@ -128,7 +150,8 @@ def _main(file, name, args, folder):
     rank = launched_rank()
     Path(folder, f"pid.{rank}").write_text(str(os.getpid()))
     os.environ["RANKS_FOLDER"] = folder
-    os.environ["NCCL_HOSTID"] = f"{Path(folder).name}-{rank}"
+    if sharing := os.environ.get("RANKS_SHARING"):
+        os.environ["NCCL_HOSTID"] = f"{Path(folder).name}-{rank // int(sharing)}"
     try:
         result = runpy.run_path(file)[name](*json.loads(args))
     except Exception:

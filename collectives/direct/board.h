@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+namespace shardmesh::direct {
+
+/// The flags in shared host memory through which the stream of a process that owns GPU memory and
+/// the stream of one that launches kernels on it wait for each other. Each wait is followed by a
+/// write that clears its flag, so a captured graph can be replayed.
+struct Board {
+  /// As `FlagOp` describes.
+  struct Flag {
+    std::atomic<std::uint32_t> value;
+    std::atomic<std::uint32_t> released;
+  };
+  /// The values of `done`.
+  static constexpr std::uint32_t kStarted = 1;
+  static constexpr std::uint32_t kFinished = 2;
+
+  struct Slot {
+    Flag ready;  ///< The owner's memory may be used.
+    Flag done;
+    Flag window_ready;  ///< The same two for each pass through the owner's window.
+    Flag window_done;
+  };
+
+  /// One of the two has failed. The launcher's kernels then do nothing, and results are not valid.
+  alignas(64) std::atomic<std::uint32_t> broken;
+  /// How many notices the owner has sent over the socket.
+  alignas(64) std::atomic<std::uint64_t> notices;
+  /// Ordinary calls use the first. Each captured Transfer has another.
+  alignas(64) std::array<Slot, 2044> slots;
+};
+
+static_assert(sizeof(Board) == 1 << 16, "It is whole pages on every machine.");
+
+}  // namespace shardmesh::direct

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "shardmesh/collectives/start/introduction.h"
+#include "shardmesh/plan/placement.h"
+
+namespace shardmesh {
+
+/// The ordinal of each process's GPU, among those that it sees itself.
+///
+/// It is the one that the process asked for, or else its place among its own job's processes on its
+/// host, modulo its GPUs. That place is the launcher's local rank, unless one of those processes
+/// has none or two have the same, as children that inherit their parent's do.
+std::vector<int> choose_gpus(const Topology& topology, const std::vector<Introduction>& members);
+
+}  // namespace shardmesh

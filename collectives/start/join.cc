@@ -1,0 +1,159 @@
+#include "shardmesh/collectives/start/join.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "shardmesh/collectives/direct/whereabouts.h"
+#include "shardmesh/collectives/gloo/gloo_store.h"
+#include "shardmesh/collectives/library_info.h"
+#include "shardmesh/collectives/mpi/mpi_job.h"
+#include "shardmesh/collectives/nccl/nccl_job.h"
+#include "shardmesh/collectives/start/launcher.h"
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/limits.h"
+#include "shardmesh/core/text.h"
+#include "shardmesh/mesh/device_name.h"
+#include "shardmesh/runtime/gpu.h"
+
+namespace shardmesh {
+namespace {
+
+void check_options(const JobOptions& options) {
+  constexpr double kLongestTimeout = 1e8;
+  if (!(options.timeout > 0 && options.timeout <= kLongestTimeout)) {
+    fail("initialize: timeout is {}; give seconds, above 0 and at most 1e8", options.timeout);
+  }
+  const std::array ways = {!options.directory.empty(), options.store != nullptr,
+                           options.all_gather != nullptr, !options.unique_id.empty(),
+                           options.nccl_communicator != nullptr};
+  if (std::count(ways.begin(), ways.end(), true) > 1) {
+    fail("initialize: give only one of directory, store, all_gather, unique_id and a communicator");
+  }
+}
+
+/// Jobs are in the order of their names. Hosts and GPUs are filled in after the meeting.
+Topology list_clients(const JobOptions& options, const Launch& launch) {
+  const std::string name = !options.job.empty() ? options.job
+                           : launch.size > 1    ? "worker"
+                                                : "localhost";
+  std::map<std::string, int> jobs = options.jobs;
+  if (jobs.empty()) jobs[name] = launch.size;
+  if (const auto own = jobs.find(name); own == jobs.end() || own->second != launch.size) {
+    fail(
+        "initialize: this is job {} with {} ranks, which jobs does not list; give job, and every "
+        "job's size in jobs",
+        quote(name), launch.size);
+  }
+  Topology topology{.clients = {}};
+  for (const auto& job : jobs) {
+    if (!DeviceName::try_parse("/job:" + job.first + "/device:CPU:0") || job.second < 1 ||
+        job.second > limits::kDevices - std::ssize(topology.clients)) {
+      fail(
+          "initialize: job {} of size {} is not valid; a name is a letter, then letters, digits "
+          "or '_', and a size is 1 or more",
+          quote(job.first), job.second);
+    }
+    if (job.first == name) topology.self = static_cast<int>(topology.clients.size()) + launch.rank;
+    for (int task = 0; task < job.second; ++task) topology.clients.push_back({job.first, task});
+  }
+  return topology;
+}
+
+std::shared_ptr<Store> choose_store(const JobOptions& options, const Launch& launch, bool has_mpi) {
+  if (options.store) return options.store;
+  if (!launch.directory.empty()) return make_directory_store(launch.directory);
+  if (options.jobs.size() > 1) {
+    fail("initialize: jobs launched apart need somewhere to meet; give a directory or a unique_id");
+  }
+  if (has_mpi) return mpi::store();
+  if (launch.under_torch && options.launcher_store) return options.launcher_store();
+  if (!launch.slurm_directory.empty()) return make_directory_store(launch.slurm_directory);
+  if (launch.under_mpi) fail<Unavailable>("initialize: {}", mpi_info().problem);
+  fail(
+      "initialize: this is rank {} of {}, but the ranks have nowhere to meet; give a shared "
+      "directory (or set SHARDMESH_DIRECTORY), or launch with torchrun, Open MPI's mpirun or srun",
+      launch.rank, launch.size);
+}
+
+Introduction introduce(const JobOptions& options, const Launch& launch, bool peer_access,
+                       direct::Socket& listener) {
+  std::array<char, 256> machine{};
+  gethostname(machine.data(), machine.size() - 1);
+  Introduction self{.host = !options.host.empty()
+                                ? options.host
+                                : environment("SHARDMESH_HOST").value_or(machine.data()),
+                    .wanted_gpu = options.gpu,
+                    .local_rank = launch.local_rank,
+                    .nccl_host = environment("NCCL_HOSTID").value_or(machine.data())};
+  self.whereabouts = direct::find_whereabouts(options.direct, listener);
+  for (const GpuInfo& gpu : list_gpus()) {
+    const auto ordinal = static_cast<int>(self.gpus.size());
+    self.gpus.push_back({gpu.uuid, peer_access ? gpus_in_reach(ordinal) : 0});
+  }
+  return self;
+}
+
+/// A launcher's local rank picks the GPU. Without one, the job's ranks take the GPUs in turn.
+Meeting assume_meeting(const JobOptions& options, const Launch& launch, const Topology& topology) {
+  check_gpu(0);
+  const int count = gpu_support().num_gpus;
+  Meeting meeting;
+  for (std::size_t p = 0; p < topology.clients.size(); ++p) {
+    meeting.members.push_back(
+        {.host = std::to_string(p),
+         .whereabouts = {.obstacle = "only NCCL joins the job's processes"},
+         .gpus = std::vector<Introduction::Gpu>(count),
+         .wanted_gpu = options.gpu.value_or(launch.local_rank.value_or(launch.rank) % count),
+         .nccl_host = std::to_string(p)});
+  }
+  meeting.members[0].nccl_id = options.unique_id;
+  return meeting;
+}
+
+void add_hosts(const Meeting& meeting, Topology& topology) {
+  std::map<std::string, std::int32_t> hosts;
+  for (std::size_t p = 0; p < meeting.members.size(); ++p) {
+    topology.clients[p].host =
+        hosts.try_emplace(meeting.members[p].host, hosts.size()).first->second;
+    topology.clients[p].has_gpu = !meeting.members[p].gpus.empty();
+  }
+}
+
+}  // namespace
+
+Membership join(const JobOptions& given, bool peer_access) {
+  check_options(given);
+  JobOptions options = given;
+  if (options.nccl_communicator != nullptr) {
+    const nccl::CommunicatorInfo info = nccl::describe_communicator(options.nccl_communicator);
+    options.gpu = info.gpu;
+    if (options.jobs.empty()) {
+      options.rank = info.rank;
+      options.size = info.size;
+    }
+  }
+  const Launch launch = detect_launch(options);
+  Membership joined{list_clients(options, launch)};
+  if (joined.topology.clients.size() == 1) return joined;
+  if (options.gpu) check_gpu(*options.gpu);
+
+  if (!options.unique_id.empty() || options.nccl_communicator != nullptr) {
+    joined.meeting = assume_meeting(options, launch, joined.topology);
+  } else if (Introduction self = introduce(options, launch, peer_access, joined.listener);
+             options.all_gather) {
+    if (joined.topology.self == 0 && !self.gpus.empty()) self.nccl_id = nccl::unique_id();
+    joined.meeting = meet(options.all_gather, joined.topology, self);
+  } else {
+    self.has_mpi = launch.under_mpi && mpi_info().usable();
+    if (self.has_mpi) mpi::start(launch.rank, launch.size, options.timeout);
+    joined.store = choose_store(options, launch, self.has_mpi);
+    self.has_gloo = std::dynamic_pointer_cast<GlooStore>(joined.store) != nullptr;
+    joined.meeting = meet(*joined.store, joined.topology, self, options.timeout);
+  }
+  add_hosts(joined.meeting, joined.topology);
+  return joined;
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,70 @@
+#include "shardmesh/device/exec/own_gpus.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "shardmesh/core/per_process.h"
+#include "shardmesh/runtime/gpu.h"
+#include "shardmesh/runtime/sharing.h"
+
+namespace shardmesh {
+namespace {
+
+const GpuSharing& sharing_of(Memory gpu) {
+  struct All {
+    std::mutex mutex;
+    std::map<Memory, std::unique_ptr<GpuSharing>> by_gpu;
+  };
+  All& all = per_process<All>();
+  const std::lock_guard lock(all.mutex);
+  std::unique_ptr<GpuSharing>& found = all.by_gpu[gpu];
+  if (!found) found = make_gpu_sharing(gpu.ordinal);
+  return *found;
+}
+
+bool is_reachable(const DTensor& tensor) {
+  return std::ranges::all_of(tensor.storage(), [](const DTensor::Storage& storage) {
+    const Memory memory = storage.buffer->memory();
+    const auto address = reinterpret_cast<std::uintptr_t>(storage.data);
+    return memory.is_gpu() &&
+           (address == 0 || sharing_of(memory).find(address).kind == Allocation::Kind::kWhole);
+  });
+}
+
+}  // namespace
+
+bool may_pool_own_gpus(const Session& session, std::span<const Request> requests,
+                       const Resources& resources) {
+  if (session.links() != nullptr || !session.settings().peer_access) return false;
+  return std::ranges::all_of(requests, [&](const Request& request) {
+    return is_reachable(*request.source) &&
+           (request.out != nullptr ? is_reachable(*request.out)
+                                   : resources.allocator == resources.built_in);
+  });
+}
+
+std::optional<Pool> pool_own_gpus(const Session& session, const Plan& plan,
+                                  const ComponentIndex& components, Arrangement& arrangement) {
+  const std::vector<Rank>& ranks = plan.ranks();
+  if (ranks.size() < 2 || ranks[0].kind != DeviceKind::kGpu) return std::nullopt;
+  Pool pool{ranks[0]};
+  std::uint64_t wanted = 0;
+  for (const Rank& rank : ranks) {
+    pool.gpus[rank.unit] = session.memory_of(rank);
+    wanted |= std::uint64_t{1} << session.memory_of(rank).ordinal;
+  }
+  for (const auto& gpu : pool.gpus) {
+    if ((gpus_in_reach(gpu.second.ordinal) & wanted) != wanted) return std::nullopt;
+  }
+  for (const Rank& rank : ranks) {
+    arrangement.pools[rank] = pool.rank;
+    for (const auto& other : pool.gpus)
+      sharing_of(pool.gpus[rank.unit]).reach(other.second.ordinal);
+  }
+  pool.gpu_of_base.resize(components.num_bases());
+  for (const ComponentIndex::Entry& entry : components.entries())
+    pool.gpu_of_base[entry.base] = entry.unit;
+  return pool;
+}
+
+}  // namespace shardmesh
