@@ -159,6 +159,19 @@ SHARDMESH_INLINE void sum(Block block, const Work& work) {
   });
 }
 
+/// Gives the bits that `compute` does, with the registers of its running totals spent on loads.
+template <class To, class Block>
+SHARDMESH_INLINE void narrow_floats(Block block, const Work& work) {
+  work.for_each_batch<kNarrowedAtOnce>(block, [&](std::uint32_t item) {
+    Pack<float, kCastLanes> in[kNarrowedAtOnce];
+    Pack<To, kCastLanes> out[kNarrowedAtOnce];
+    work.read(work.source(0), item, in);
+    for_each_lane<kNarrowedAtOnce, kCastLanes>(
+        [&](auto k, auto l) { out[k].lanes[l] = narrow<To>(in[k].lanes[l]); });
+    work.write(item, out);
+  });
+}
+
 SHARDMESH_INLINE Work work_of(const Launch& launch, std::uint32_t tile_index) {
   const auto tile = load<Tile>(reinterpret_cast<const char*>(launch.tiles + tile_index));
   return {launch, launch.jobs[tile.job], launch.views + tile.first_view, tile.first_item,
@@ -170,6 +183,10 @@ SHARDMESH_INLINE void run_tile(Block block, const Work& work, char* shared) {
   const Path path = work.job.path;
   if (path == Path::kSummed) {
     return visit_summed(work.job.from, [&](auto from) { sum<decltype(from)>(block, work); });
+  }
+  if (path == Path::kNarrowed) {
+    if (work.job.to == DType::kBFloat16) return narrow_floats<BFloat16>(block, work);
+    return narrow_floats<Float16>(block, work);
   }
   if (path == Path::kCompute) return compute_any(block, work);
   if (work.job.from != work.job.to) return move_cast(block, work, shared);

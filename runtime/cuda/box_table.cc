@@ -219,6 +219,11 @@ class Builder {
     }
     const bool by_destination = shares_destination_lines(op);
     group_last_dim(op, count);
+    if (count == kCastLanes && op.sources.size() == 1 && op.from == DType::kFloat32 &&
+        size_of(op.to) == 2) {
+      return emit(
+          {std::move(op), Path::kNarrowed, count, kThreads * kNarrowedAtOnce, by_destination});
+    }
     const std::int64_t bytes = count * size;
     emit({std::move(op), Path::kCompute, count,
           kTileBytes / std::clamp(bytes, kVector / 2, kVector), by_destination});

@@ -16,6 +16,8 @@ namespace shardmesh::box {
 inline constexpr std::uint32_t kThreads = 128;
 /// The vectors that a thread of a plain copy has in flight.
 inline constexpr std::uint32_t kVectorsAtOnce = 6;
+/// A cast to half the width moves fewer bytes for each vector that it loads, so it loads more.
+inline constexpr std::uint32_t kNarrowedAtOnce = 8;
 /// Boxes with more dimensions than this, after merging, become several jobs.
 inline constexpr std::uint32_t kDims = 4;
 /// The most operands of one woven job.
@@ -35,6 +37,8 @@ enum class Path : std::uint8_t {
   /// Sums and averages of 16-bit and 32-bit floats whose sources have equal strides. An item is one
   /// aligned vector of each source. It may cast among those types.
   kSummed,
+  /// Casts from float32 to a 16-bit float. An item is one aligned vector of the source.
+  kNarrowed,
   /// Staged, for long rows that are not aligned. Dimension 0 counts bytes, and dimension 1 rows.
   kShifted,
   /// Staged, for casts of long rows that are not aligned. Dimension 0 counts elements.

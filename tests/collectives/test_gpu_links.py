@@ -49,16 +49,16 @@ def test_property_suite_with_memory_that_cannot_be_exported():
 @pytest.mark.parametrize(
     ("launcher", "device_types", "allocator", "links"),
     [
-        ("torchrun", ["GPU"], "plain", {"gloo"}),
-        ("mpirun", ["CPU", "GPU"], "expandable", {"mpi"}),
-        ("mpirun", ["GPU"], "stream-ordered", {"mpi", "gpu_window"}),
+        ("torchrun", ["GPU"], "plain", ["gloo"]),
+        ("mpirun", ["CPU", "GPU"], "expandable", ["mpi"]),
+        ("mpirun", ["GPU"], "stream-ordered", ["mpi", "gpu_window"]),
     ],
     ids=str,
 )
 def test_property_suite_on_two_hosts_of_two_processes(launcher, device_types, allocator, links):
     options = {"launcher": launcher, "allocator": allocator, "sharing": 2}
     results = on_one_gpu(link_suite, 4, device_types, 100, 2, **options)
-    assert gpu_links(results) == {"cuda_ipc", "nccl"} | links
+    assert gpu_links(results) == {"cuda_ipc", "nccl", *links}
 
 
 def test_processes_on_one_gpu_that_cannot_share_memory_go_by_the_host():
@@ -155,14 +155,14 @@ def replay():
 @pytest.mark.parametrize(
     ("allocator", "sharing", "links"),
     [
-        ("plain", 4, {"cuda_ipc"}),
-        ("stream-ordered", 4, {"cuda_ipc", "gpu_window"}),
-        ("expandable", 2, {"cuda_ipc", "nccl"}),
+        ("plain", 4, ["cuda_ipc"]),
+        ("stream-ordered", 4, ["cuda_ipc", "gpu_window"]),
+        ("expandable", 2, ["cuda_ipc", "nccl"]),
     ],
     ids=str,
 )
 def test_a_captured_transfer_replays_among_ordinary_calls(allocator, sharing, links):
-    assert links_used(on_one_gpu(replay, 4, allocator=allocator, sharing=sharing)) == links
+    assert links_used(on_one_gpu(replay, 4, allocator=allocator, sharing=sharing)) == set(links)
 
 
 def large_and_rebuilt():
