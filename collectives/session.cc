@@ -45,12 +45,11 @@ std::unique_ptr<Links> link_by_id(JobOptions options, bool peer_access, Membersh
       try {
         return roll_call.all_gather(bytes);
       } catch (const CommunicationError& error) {
+        const std::string_view cause = refusal.what();
         fail<CommunicationError>(
-            "initialize: {}; if processes share a GPU, they cannot meet by an id, since {}, so "
-            "give a directory",
-            std::string_view(refusal.what())
-                .substr(0, std::string_view(refusal.what()).rfind(". The job")),
-            error.what());
+            "initialize: {}; and {}. Processes that share a GPU can meet by an id only if all are "
+            "on one host, so give a directory",
+            cause.substr(0, cause.rfind(". The job has failed")), error.what());
       }
     };
     return std::make_unique<Links>(options, join(options, peer_access));
@@ -109,6 +108,9 @@ std::optional<std::string> Session::end() {
     failure = links->monitor().unreported_failure();
     try {
       if (!links->monitor().failed()) session->synchronize();
+      if (!links->monitor().failed() && links->gpu_link().was_captured()) {
+        links->wait(*backend(Memory::gpu(links->gpu())).all_work());
+      }
     } catch (const std::exception& error) {
       failure = error.what();
     }

@@ -10,6 +10,7 @@
 #include "shardmesh/notation/jax.h"
 #include "shardmesh/notation/torch.h"
 #include "shardmesh/pybind/bindings.h"
+#include "shardmesh/runtime/cpu/cpu_backend.h"
 
 namespace shardmesh::python {
 namespace {
@@ -136,6 +137,9 @@ void bind_interop(py::module_& module) {
   module.def("to_torch", &layout_to_torch, "layout"_a, "shape"_a, "order"_a);
   module.def("from_jax", &layout_from_jax, "mesh"_a, "dims"_a, "unreduced"_a, "shape"_a);
   module.def("to_jax", &layout_to_jax, "layout"_a, "shape"_a);
+  module.def("prefer_huge_pages", [](std::uintptr_t address, std::int64_t bytes) {
+    prefer_huge_pages(reinterpret_cast<void*>(address), bytes);  // NOLINT(*-int-to-ptr)
+  });
   module.def("view_on_gpu", &view_on_gpu);
   bind_framework_device(module);
 }

@@ -26,8 +26,20 @@ struct Board {
     Flag window_done;
   };
 
-  /// One of the two has failed. The launcher's kernels then do nothing, and results are not valid.
+  /// The values of `broken`. After either, the launcher's kernels do nothing.
+  static constexpr std::uint32_t kSpoilt = 1;  ///< The results of queued work are not valid.
+  static constexpr std::uint32_t kClosed = 2;  ///< One of the two has left, with all work done.
+
+  /// These end all waits of the launcher's streams, and of the owner's.
+  void release_launcher() {
+    for (Slot& slot : slots) slot.ready.released = slot.window_ready.released = 1;
+  }
+  void release_owner() {
+    for (Slot& slot : slots) slot.done.released = slot.window_done.released = 1;
+  }
+
   alignas(64) std::atomic<std::uint32_t> broken;
+  std::atomic<bool> owner_left;
   /// How many notices the owner has sent over the socket.
   alignas(64) std::atomic<std::uint64_t> notices;
   /// Ordinary calls use the first. Each captured Transfer has another.

@@ -36,49 +36,64 @@ GpuLink::GpuLink(std::shared_ptr<Monitor> monitor, Neighbours& neighbours, int g
 }
 
 std::string GpuLink::error() const {
-  for (const auto& entry : peers_) {
-    for (const Exposed* board : {&entry.second.lent, &entry.second.borrowed}) {
-      if (board->used && board->host->broken != 0) {
-        return fmt::format("the GPU's work with {} was called off", entry.second.name);
-      }
-    }
+  std::string spoilt;
+  std::string gone;
+  for (const auto& [process, peer] : peers_) {
+    const auto state = [](const Exposed& board) {
+      return board.used ? board.host->broken.load() : 0;
+    };
+    if (state(peer.lent) == 0 && state(peer.borrowed) == 0) continue;
+    if (peer.borrowed.host->owner_left) gone = peer.name;
+    // A signal that is still set is one that a launcher which has left never took.
+    const bool lost_work = state(peer.lent) == Board::kSpoilt ||
+                           state(peer.borrowed) == Board::kSpoilt ||
+                           std::ranges::any_of(peer.lent.host->slots,
+                                               [](auto& slot) { return slot.ready.value != 0; });
+    if (lost_work && monitor_->is_engaged_with({process})) spoilt = peer.name;
   }
-  return "";
+  if (spoilt.empty()) return "";
+  return gone.empty() ? fmt::format("the GPU's work with {} was called off", spoilt)
+                      : fmt::format("{} has left the job, but work on the GPU needs it", gone);
 }
 
 void GpuLink::abort() {
   std::vector<std::shared_ptr<Board>> lent;
   for (auto& entry : peers_) {
     Peer& peer = entry.second;
-    peer.lent.host->broken = 1;
-    peer.borrowed.host->broken = 1;
+    peer.lent.host->broken = peer.borrowed.host->broken = Board::kSpoilt;
+    peer.borrowed.host->release_launcher();
     lent.push_back(peer.lent.host);
-    for (Board::Slot& slot : peer.borrowed.host->slots) {
-      slot.ready.released = slot.window_ready.released = 1;
-    }
   }
   // Once its stream goes on, this process may reuse the memory, so a kernel that passed the gate
   // before `broken` was set must end first.
   in_background([lent] {
     const auto deadline = Clock::now() + kLongestKernel;
+    const auto running = [](const Board::Slot& slot) { return slot.done.value == Board::kStarted; };
     for (const auto& board : lent) {
-      for (Board::Slot& slot : board->slots) {
-        while (slot.done.value == Board::kStarted && Clock::now() < deadline) {
-          std::this_thread::sleep_for(std::chrono::milliseconds(1));
-        }
-        slot.done.released = slot.window_done.released = 1;
+      while (std::ranges::any_of(board->slots, running) && Clock::now() < deadline) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
       }
+      board->release_owner();
     }
   });
 }
 
 void GpuLink::leave() {
-  if (!keeper_.valid()) {
-    for (auto& entry : peers_) entry.second.socket.hang_up();
-    return;
+  for (auto& entry : peers_) {
+    Peer& peer = entry.second;
+    if (!keeper_.valid()) peer.socket.hang_up();
+    if (!captured_ || monitor_->failed()) continue;
+    peer.lent.host->owner_left = true;
+    for (Board* board : {peer.lent.host.get(), peer.borrowed.host.get()}) {
+      std::uint32_t sound = 0;
+      board->broken.compare_exchange_strong(sound, Board::kClosed);
+    }
+    peer.lent.host->release_launcher();
+    peer.borrowed.host->release_owner();
   }
+  if (!keeper_.valid()) return;
   leaving_.set_value();
-  keeper_.wait_for(kLongestLeave);
+  std::exchange(keeper_, {}).wait_for(kLongestLeave);  // Its result has a share in this link.
 }
 
 std::unique_lock<std::mutex> GpuLink::enter(const QueuePtr& queue) {
@@ -328,11 +343,11 @@ void GpuLink::keep() {
 
   const std::lock_guard lock(mutex_);
   for (auto& entry : peers_) entry.second.socket.hang_up();
-  if (captured_) return;  // A graph may still be replayed, for as long as its Transfer lives.
   while (!idle()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   for (auto& entry : peers_) {
     entry.second.imports = {};
-    entry.second.lent.gpu = entry.second.borrowed.gpu = nullptr;
+    // A graph may still be replayed, and must then find its way to the closed gate.
+    if (!captured_) entry.second.lent.gpu = entry.second.borrowed.gpu = nullptr;
   }
   num_mappings_ = 0;
 }

@@ -39,7 +39,10 @@ class GpuLink : public std::enable_shared_from_this<GpuLink> {
   /// After this process has failed: keeps kernels off everyone's memory, and ends its streams'
   /// waits.
   void abort();
-  /// Lets go of the peers' memory, and has them let go of this process's.
+  /// Whether a graph may have work in flight that no queue knows of.
+  bool was_captured() const { return captured_; }
+  /// Lets go of the peers' memory, and has them let go of this process's. Unless this process has
+  /// failed, its work must have ended. A peer's later replays then fail rather than wait.
   void leave();
   /// How many of the peers' allocations are mapped here.
   std::int64_t num_mappings() const { return num_mappings_; }
@@ -124,10 +127,10 @@ class GpuLink : public std::enable_shared_from_this<GpuLink> {
   std::mutex mutex_;
   std::unique_ptr<GpuSharing> sharing_;
   std::optional<Exports> exports_;
-  QueuePtr last_queue_;  // Whose work follows that of all earlier calls.
-  QueuePtr earlier_queue_;
+  QueuePtr last_queue_;     // Whose work follows that of all earlier calls.
+  QueuePtr earlier_queue_;  // The same, before the current call.
   bool capturing_ = false;
-  bool captured_ = false;
+  std::atomic<bool> captured_{false};
   std::size_t graphs_ = 0;
   Clock::time_point swept_at_ = Clock::now();
 

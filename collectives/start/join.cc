@@ -10,7 +10,7 @@
 #include "shardmesh/collectives/library_info.h"
 #include "shardmesh/collectives/mpi/mpi_job.h"
 #include "shardmesh/collectives/nccl/nccl_job.h"
-#include "shardmesh/collectives/start/launcher.h"
+#include "shardmesh/collectives/start/gpu_choice.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"
@@ -95,18 +95,17 @@ Introduction introduce(const JobOptions& options, const Launch& launch, bool pee
   return self;
 }
 
-/// A launcher's local rank picks the GPU. Without one, the job's ranks take the GPUs in turn.
+/// With only NCCL between the processes, each counts as a host, and only its own GPU matters.
 Meeting assume_meeting(const JobOptions& options, const Launch& launch, const Topology& topology) {
   check_gpu(0);
   const int count = gpu_support().num_gpus;
   Meeting meeting;
   for (std::size_t p = 0; p < topology.clients.size(); ++p) {
-    meeting.members.push_back(
-        {.host = std::to_string(p),
-         .whereabouts = {.obstacle = "only NCCL joins the job's processes"},
-         .gpus = std::vector<Introduction::Gpu>(count),
-         .wanted_gpu = options.gpu.value_or(launch.local_rank.value_or(launch.rank) % count),
-         .nccl_host = std::to_string(p)});
+    meeting.members.push_back({.host = std::to_string(p),
+                               .whereabouts = {.obstacle = "only NCCL joins the job's processes"},
+                               .gpus = std::vector<Introduction::Gpu>(count),
+                               .wanted_gpu = choose_gpu_alone(options.gpu, launch, count),
+                               .nccl_host = std::to_string(p)});
   }
   meeting.members[0].nccl_id = options.unique_id;
   return meeting;

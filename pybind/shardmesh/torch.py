@@ -146,8 +146,8 @@ def redistribute(
     """`DTensor.redistribute`, to any mesh, with autograd. The result is always new memory.
 
     Every rank of either mesh calls it, and later `backward`. It runs on PyTorch's current stream,
-    and its result and staging memory come from PyTorch's allocator. Among GPUs it never blocks the
-    host, whatever `async_op` says.
+    and its result and staging memory come from PyTorch's allocator. Among GPUs it never waits for
+    the GPU, whatever `async_op` says.
     """
     if placements is None or not isinstance(tensor, DTensor):
         raise sm.ArgumentTypeError("redistribute: give PyTorch's DTensor, and its new placements")
@@ -264,6 +264,8 @@ def _move(
             held = layout.mesh.local_positions()
             local_shape = layout.shard_shape(shape, held[0]) if held else (0,)
             new = torch.empty(local_shape, dtype=target.dtype, device=target.mesh.device_type)
+            if new.is_cpu:
+                _core.prefer_huge_pages(new.data_ptr(), new.nbytes)
             outs.append(_pack(new, layout, shape, borrow=True))
         results[name] = _wrap(new, target.mesh, target.placements, shape)
         alive += old, new

@@ -21,6 +21,8 @@ constexpr std::int64_t kParallelBytes = std::int64_t{1} << 20;
 /// Above this, the result would not stay in the cache anyway.
 constexpr std::int64_t kBypassCacheBytes = std::int64_t{16} << 20;
 
+constexpr std::int64_t kHugePage = std::int64_t{2} << 20;
+
 /// Turns rows of 2, 4, 8 or 16 bytes into single elements, which saves a call for each.
 void fold_short_rows(BoxOp& op) {
   if (!op.is_plain_copy() || op.extent.size() < 2 || !op.has_dense_rows()) return;
@@ -132,13 +134,11 @@ struct Reached final : Marker {
 class CpuBackend final : public Backend {
  public:
   void* allocate(std::int64_t bytes) override {
-    // Huge pages take 512 times fewer faults on first touch.
-    constexpr std::int64_t kHugePage = std::int64_t{2} << 20;
     constexpr std::int64_t kAlignment = 256;
     const bool huge = bytes >= 2 * kHugePage;
     void* block = nullptr;
     if (posix_memalign(&block, huge ? kHugePage : kAlignment, bytes) != 0) return nullptr;
-    if (huge) madvise(block, bytes, MADV_HUGEPAGE);
+    prefer_huge_pages(block, bytes);
     return block;
   }
 
@@ -160,6 +160,14 @@ class CpuBackend final : public Backend {
 };
 
 }  // namespace
+
+void prefer_huge_pages(void* block, std::int64_t bytes) {
+  if (bytes < 2 * kHugePage) return;
+  const std::int64_t address = reinterpret_cast<std::intptr_t>(block);
+  const std::int64_t skipped = round_up(address, kHugePage) - address;
+  madvise(static_cast<char*>(block) + skipped, (bytes - skipped) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+}
 
 std::unique_ptr<Program> compile_part(std::vector<BoxOp> ops, std::int64_t whole_bytes) {
   return std::make_unique<CpuProgram>(std::move(ops), whole_bytes);

@@ -48,7 +48,7 @@ void stream_run(const Row& row) {
   const std::int64_t bytes = row.count * row.op.sources[0].strides.back();
   const char* from = row.sources[0];
   // The processor's prefetcher needs a long run to get going, and cannot guess the next one.
-  constexpr std::int64_t kLongRun = 8192;
+  constexpr std::int64_t kLongRun = 32768;
   const Dims& strides = row.op.sources[0].strides;
   const std::int64_t ahead = strides.size() > 1 && bytes < kLongRun ? strides.end()[-2] : 0;
   for (std::size_t d = 0; d < row.op.destinations.size(); ++d) {
@@ -93,8 +93,13 @@ constexpr std::int64_t kBlock = 512;
 /// Writes a block of results, which start at element `first` of the row, to every destination.
 template <class To, class W>
 void write_block(const Row& row, std::int64_t first, const W* values, std::int64_t count) {
-  std::array<To, kBlock> results;
-  for (std::int64_t i = 0; i < count; ++i) results[i] = narrow<To>(values[i]);
+  std::array<To, kBlock> narrowed;
+  const To* results = narrowed.data();
+  if constexpr (std::is_same_v<To, W>) {
+    results = values;
+  } else {
+    for (std::int64_t i = 0; i < count; ++i) narrowed[i] = narrow<To>(values[i]);
+  }
   for (std::size_t d = 0; d < row.op.destinations.size(); ++d) {
     const std::int64_t stride = row.op.destinations[d].strides.back();
     for_each_element<To>(row.destinations[d] + first * stride, stride, count,

@@ -98,7 +98,7 @@ def test_peer_access_within_one_process_takes_the_place_of_nccl():
 class Sync:
     """Rows to columns between PyTorch's tensors."""
 
-    def __init__(self, side=64):
+    def __init__(self, side=96):
         self.rank, self.size = sm.client_id(), sm.num_clients()
         mesh = sm.create_mesh({"x": self.size}, "GPU")
         self.whole = torch.arange(side * side, dtype=torch.int32).view(side, side)
@@ -135,7 +135,7 @@ def test_streams_wait_for_each_other_and_one_process_launches(late):
 
 def replay():
     sm.initialize(timeout=60)
-    sync, other = Sync(), Sync(128)
+    sync, other = Sync(), Sync(192)
     transfer = sm.Transfer(sync.source, sync.out)
     transfer.run()
     graph = torch.cuda.CUDAGraph()
@@ -261,6 +261,36 @@ def test_a_lost_peer_leaves_no_stream_blocked_and_no_memory_written(victim, fate
     for error, written in filter(None, results):
         assert f"rank {victim} has been silent" in error
         assert not written
+
+
+def replay_after_a_peer_has_left(leaver):
+    sm.initialize(timeout=60)
+    sync = Sync()
+    transfer = sm.Transfer(sync.source, sync.out)
+    transfer.run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        transfer.run(stream=torch.cuda.current_stream())
+    graph.replay()
+    if sync.rank == leaver:
+        sm.shutdown()
+    meet(3)
+    sync.check()
+    if sync.rank == leaver:
+        return None
+    sm.synchronize()  # Its leaving is no fault in itself.
+    meet(2)
+    graph.replay()
+    torch.cuda.synchronize()
+    with pytest.raises(sm.CommunicationError) as caught:
+        sm.synchronize()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("leaver", [0, 2])
+def test_a_replay_that_needs_a_peer_which_has_left_is_an_error(leaver):
+    errors = on_one_gpu(replay_after_a_peer_has_left, 3, leaver, timeout=90)
+    assert [f"rank {leaver} has left" in error for error in errors if error] == [True] * 2
 
 
 def from_pytorch():

@@ -95,6 +95,25 @@ def test_native_reductions_of_integers_wrap_and_keep_their_sign(device_type):
     assert run_ranks(extremes, 2, device_type, gpu=device_type == "GPU") == [16, 16]
 
 
+def large_strided_all_reduce(device_type):
+    sm.initialize(direct=False)
+    layout = sm.Layout([None, None], sm.create_mesh({"x": 2}, device_type))
+    whole = np.arange(8191 * 9001, dtype=np.int32).reshape(8191, 9001)  # 281 MiB.
+    strided = sm.transpose(sm.distribute(whole, layout))
+    sm.reset_peak_memory()
+    before = sm.stats()
+    total = sm.all_reduce(strided, "x")
+    after = sm.stats()
+    np.testing.assert_array_equal(sm.unpack(total)[0].numpy(), 2 * whole.T)
+    staged = after["peak_bytes_in_use"] - before["bytes_in_use"] - whole.nbytes
+    return after["native_collectives"], 0 < staged <= 256 << 20
+
+
+def test_a_large_native_collective_runs_in_parts_under_the_default_cap(device_type):
+    results = run_ranks(large_strided_all_reduce, 2, device_type, gpu=device_type == "GPU")
+    assert results == [[3, True]] * 2
+
+
 def start_twice():
     seen = []
     for _ in range(2):

@@ -263,6 +263,27 @@ TEST(ScheduleTest, SmallPiecesForManyPeersArePackedByOneOp) {
   EXPECT_EQ(stage.ops[1].extent, (Dims{kDevices - 1, 2, 3}));
 }
 
+TEST(ScheduleTest, ANativeCollectiveOnStridedComponentsKeepsToTheDefaultCap) {
+  const Placement placement({{0, {0, DeviceKind::kGpu}}, {1, {1, DeviceKind::kGpu}}});
+  const Mesh mesh = Mesh::local({{"x", 2}});
+  const Side whole{DType::kFloat32, Layout::replicated(mesh, 2), placement};
+  const Dims shape = {20000, 10000};  // 800 MB.
+  const Dims transposed = {1, 20000};
+  for (const Layout& from : {Layout({{}, {}}, mesh, {{"x"}}), Layout({{{"x"}}, {}}, mesh)}) {
+    const Plan plan({{shape, {DType::kFloat32, from, placement}, whole}});
+    const Schedule schedule =
+        make_schedule(plan, placement[0].rank, [&](auto, SideIndex side, auto) {
+          return ComponentView{1 + side, &transposed};
+        });
+    EXPECT_LE(schedule.scratch_bytes, kDefaultMaxScratch);
+    // An all-reduce stays native, in parts. An all-gather cannot.
+    std::int64_t reduced = 0;
+    for (const Round& round : schedule.rounds)
+      reduced += round[0].collective ? round[0].collective->count : 0;
+    EXPECT_EQ(reduced, from.partial().axes.empty() ? 0 : num_elements(shape));
+  }
+}
+
 TEST(ScheduleTest, ARanksPositionsAscendWhateverItsHostAndDevices) {
   const Rank first{0};
   const Rank second{1};
