@@ -139,6 +139,28 @@ void compute(const Row& row) {
   }
 }
 
+/// Gives the bits that `compute` does, for a sum of dense rows into one. Its last loop reads and
+/// writes at once, which keeps more of the memory bus busy than doing each in turn.
+template <class T>
+void add_rows(const Row& row) {
+  const std::size_t last = row.op.sources.size() - 1;
+  const auto add = [](char* to, const char* a, const char* b, std::int64_t count) {
+    for (std::int64_t at = 0; at < count * std::int64_t{sizeof(T)}; at += sizeof(T)) {
+      const T sum = read<T>(a + at) + read<T>(b + at);
+      std::memcpy(to + at, &sum, sizeof(T));
+    }
+  };
+  std::array<char, kBlock * sizeof(T)> totals;
+  for (std::int64_t first = 0; first < row.count; first += kBlock) {
+    const std::int64_t offset = first * std::int64_t{sizeof(T)};
+    for (std::size_t s = 1; s <= last; ++s) {
+      add(s == last ? row.destinations[0] + offset : totals.data(),
+          s == 1 ? row.sources[0] + offset : totals.data(), row.sources[s] + offset,
+          std::min(kBlock, row.count - first));
+    }
+  }
+}
+
 }  // namespace
 
 RowFunction choose_row_function(const BoxOp& op, bool bypass_cache) {
@@ -146,6 +168,11 @@ RowFunction choose_row_function(const BoxOp& op, bool bypass_cache) {
   const std::int64_t size = size_of(op.to);
   if (op.is_plain_copy() && op.has_dense_rows()) {
     return bypass_cache && op.extent.back() * size >= kShortestStreamedRun ? stream_run : copy_run;
+  }
+  if (op.sources.size() > 1 && op.destinations.size() == 1 && op.reduction == Reduction::kSum &&
+      op.from == op.to && op.has_dense_rows()) {
+    if (op.to == DType::kFloat32) return add_rows<float>;
+    if (op.to == DType::kFloat64) return add_rows<double>;
   }
   RowFunction function = nullptr;
   const bool moves_bytes = op.is_plain_copy() || op.sources.empty();

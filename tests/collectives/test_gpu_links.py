@@ -73,9 +73,10 @@ def test_property_suite_with_peer_access(allocator):
     """Each pair of ranks passes for a GPU of its own, and so has its own launcher."""
     env = ALLOCATORS[allocator] | {"SHARDMESH_PEER_ACCESS": "1"}
     results = on_one_gpu(link_suite, 4, ["GPU"], 80, sharing=2, env=env)
-    assert results[0]["gpu_mappings"] > 0
-    assert results[2]["gpu_mappings"] > 0
     assert "cuda_ipc" in gpu_links(results)
+    results = on_one_gpu(replay, 4, sharing=2, env=env)
+    assert links_used(results) - {"gpu_window"} == {"cuda_ipc"}  # And so no NCCL.
+    assert min(results[0]["launches"], results[2]["launches"]) > 0
 
 
 def test_peer_access_within_one_process_takes_the_place_of_nccl():
