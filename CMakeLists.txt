@@ -9,7 +9,7 @@ option(SHARDMESH_FUZZ "With the tests, build the libFuzzer targets; needs Clang"
 option(SHARDMESH_WERROR "Treat warnings as errors" OFF)
 set(SHARDMESH_SANITIZE "" CACHE STRING "Build with sanitizers: address (and undefined) or thread")
 set(SHARDMESH_CUDA AUTO CACHE STRING "Build the CUDA and NCCL back ends: ON, OFF or AUTO")
-set(SHARDMESH_MPI AUTO CACHE STRING "Build the Open MPI transport: ON, OFF or AUTO")
+set(SHARDMESH_MPI AUTO CACHE STRING "Build the Open MPI link: ON, OFF or AUTO")
 
 include(GNUInstallDirs)
 include(cmake/settings.cmake)

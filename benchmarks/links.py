@@ -6,7 +6,7 @@ Every source is the framework's own memory, as in a real program.
 import functools
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +80,7 @@ def beside_mpi(side: int) -> dict[str, float]:
             raise AssertionError(f"wrong values from {way}")
         out.fill(0)
 
-    ways = {
+    ways: dict[str, Callable[[], object]] = {
         "relayout": functools.partial(sm.relayout, source, out=result),
         "Alltoallw": functools.partial(world.Alltoallw, sent, received),
         "pack": pack_and_send,

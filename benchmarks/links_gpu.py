@@ -8,10 +8,11 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from common import Row, on_ranks, take_turns
 
 import shardmesh as sm
@@ -54,7 +55,7 @@ def rows_to_columns(side: int) -> dict[str, float]:
             raise AssertionError(f"wrong values from {way}")
         local.zero_()
 
-    ways = {
+    ways: dict[str, Callable[[], object]] = {
         "Transfer": sm.Transfer(source, out).run,
         "relayout": functools.partial(sm.relayout, source, columns),
     }
@@ -62,14 +63,15 @@ def rows_to_columns(side: int) -> dict[str, float]:
     return {f"{side} {way}": seconds for way, seconds in figures.items()}
 
 
-def four_ranks(between_gpus: str) -> dict[str, float]:
+def one_job(link: str) -> dict[str, float]:
+    """On one "shared" GPU, or on one for each rank, joined by "nccl" or "direct" links."""
     import torch
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
-    gpu = 0 if between_gpus == "none" else dist.get_rank()
+    gpu = 0 if link == "shared" else dist.get_rank()
     torch.cuda.set_device(gpu)
-    sm.set_peer_access(between_gpus == "direct")
+    sm.set_peer_access(link == "direct")
     sm.initialize(gpu=gpu)
     figures = {name: t for side in CALLS for name, t in rows_to_columns(side).items()}
     torch.cuda.synchronize()
@@ -154,7 +156,7 @@ def weight_sync(folder: Path) -> dict[str, float]:
 
 
 def one_rank(case: str, folder: Path) -> None:
-    figures = weight_sync(folder) if case == "llama" else four_ranks(case)
+    figures = weight_sync(folder) if case == "llama" else one_job(case)
     if "flat" in figures:
         (folder / "seconds").write_text(json.dumps(figures))
     sm.shutdown()
@@ -165,8 +167,37 @@ def microseconds(case: str, count: int | dict[str, int]) -> dict[str, float]:
     return {name: value * 1e6 for name, value in (seconds or {}).items()}
 
 
+def within_one_process(gpus: int, direct: bool) -> dict[str, float]:
+    """Microseconds, as `microseconds` gives them."""
+    sm.set_peer_access(direct)
+    mesh, figures = sm.create_mesh({"x": gpus}, "GPU"), {}
+    for side, calls in CALLS.items():
+        whole = np.random.default_rng(0).standard_normal((side, side), np.float32)
+        out = sm.zeros(whole.shape, "float32", sm.Layout([None, "x"], mesh))
+        ways = {
+            "Transfer": sm.Transfer(sm.distribute(whole, sm.Layout(["x", None], mesh)), out).run
+        }
+        seconds = take_turns(ways, calls, sm.synchronize, lambda *_: None, sm.synchronize)
+        if not np.array_equal(out.numpy(), whole):
+            raise AssertionError("wrong values within one process")
+        figures[f"{side} Transfer"] = seconds["Transfer"] * 1e6
+    sm.set_peer_access(False)
+    return figures
+
+
+def between_gpus(gpus: int) -> Iterator[Row]:
+    for where, nccl, direct in [
+        (f"{gpus} ranks", microseconds("nccl", gpus), microseconds("direct", gpus)),
+        ("one process", within_one_process(gpus, False), within_one_process(gpus, True)),
+    ]:
+        for side in CALLS:
+            us = {"NCCL us": nccl[f"{side} Transfer"], "direct us": direct[f"{side} Transfer"]}
+            case = f"{gpus} GPUs, {where}, direct, {side}x{side}"
+            yield Row(case, us["NCCL us"] / us["direct us"], "x faster", beside=us)
+
+
 def run(_slow_peers: bool) -> Iterator[Row]:
-    us = microseconds("none", 4)
+    us = microseconds("shared", 4)
     for way, goals in GOALS.items():
         for side, goal in zip(CALLS, goals, strict=True):
             case, median = f"4 ranks on one GPU, {way}, {side}x{side}", us[f"{side} {way}"]
@@ -193,16 +224,10 @@ def run(_slow_peers: bool) -> Iterator[Row]:
     )
 
     sm.set_logical_gpus(0)
-    if (gpus := min(sm.num_gpus(), 4)) < 2:
+    if sm.num_gpus() < 2:
         print("NCCL beside direct links between GPUs: skipped, there is only one")
-        return
-    nccl, direct = microseconds("nccl", gpus), microseconds("direct", gpus)
-    for side in CALLS:
-        beside = {"NCCL us": nccl[f"{side} Transfer"], "direct us": direct[f"{side} Transfer"]}
-        ratio = beside["NCCL us"] / beside["direct us"]
-        yield Row(
-            f"{gpus} GPUs, direct against NCCL, {side}x{side}", ratio, "x faster", beside=beside
-        )
+    else:
+        yield from between_gpus(min(sm.num_gpus(), 4))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 #include "shardmesh/collectives/links.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "shardmesh/collectives/direct/in_place.h"
 #include "shardmesh/collectives/health/watchdog.h"
@@ -17,6 +18,11 @@ Links::Links(const JobOptions& options, Membership membership) {
   const std::string nccl_id = membership.meeting.members[0].nccl_id;
   map_ = LinkMap(topology, std::move(membership.meeting.members), store != nullptr);
   monitor_ = std::make_shared<Monitor>(topology, options.timeout, store != nullptr);
+  // Starting is a call of all processes, so it fails if any is lost.
+  std::vector<std::int32_t> everyone(topology.clients.size());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  Standing& starting = monitor_->standing(everyone);
+  monitor_->begin_call(starting, nullptr, /*confirmed=*/true);
 
   neighbours_ = std::make_unique<direct::Neighbours>(monitor_, map_, membership.listener, session);
   for (auto& [process, neighbour] : neighbours_->all()) {
@@ -47,6 +53,7 @@ Links::Links(const JobOptions& options, Membership membership) {
   }
   gloo_ =
       std::make_unique<GlooLinks>(monitor_, std::dynamic_pointer_cast<GlooStore>(store), session);
+  monitor_->end_call(starting, Monitor::Leaves::kNothing);
 }
 
 Links::~Links() = default;

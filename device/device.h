@@ -26,7 +26,7 @@ struct DeviceOptions {
 /// Makes DTensors and moves them. It owns a plan cache, an allocator and counters; tensors do not
 /// depend on it once made. Threads may share it.
 ///
-/// Work among GPUs is queued on the given streams and does not block; work that touches host memory
+/// Work among GPUs is queued on the given streams and not waited for; work that touches host memory
 /// is done on return. Across processes, all that hold a device of either mesh make the same call.
 /// Bad arguments throw InvalidArgument before anything is written or sent.
 class Device {

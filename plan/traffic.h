@@ -9,7 +9,7 @@
 
 namespace shardmesh {
 
-/// The payload that a Move passes between logical devices, whatever route a transport takes.
+/// The payload that a Move passes between logical devices, whatever route its links take.
 struct Traffic {
   std::vector<std::int64_t> bytes_received;  ///< By destination position.
   /// By source position. Relayed bytes count for the device that first held them; a reduced slice

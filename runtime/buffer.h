@@ -33,7 +33,7 @@ class Buffer {
   /// Hands the memory to a stream whose later work the library will not see.
   void lend(const QueuePtr& queue);
 
-  /// Never gives host memory back, because a failed transport may still touch it. A GPU's is safe
+  /// Never gives host memory back, because a failed link may still touch it. A GPU's is safe
   /// once its streams have ended.
   void abandon();
 

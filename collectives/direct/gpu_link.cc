@@ -36,24 +36,25 @@ GpuLink::GpuLink(std::shared_ptr<Monitor> monitor, Neighbours& neighbours, int g
 }
 
 std::string GpuLink::error() const {
-  std::string spoilt;
-  std::string gone;
-  for (const auto& [process, peer] : peers_) {
-    const auto state = [](const Exposed& board) {
-      return board.used ? board.host->broken.load() : 0;
-    };
-    if (state(peer.lent) == 0 && state(peer.borrowed) == 0) continue;
-    if (peer.borrowed.host->owner_left) gone = peer.name;
+  const auto state = [](const Exposed& board) {
+    return board.used ? board.host->broken.load() : 0;
+  };
+  const auto spoilt = std::ranges::find_if(peers_, [&](const auto& entry) {
+    const Peer& peer = entry.second;
     // A signal that is still set is one that a launcher which has left never took.
-    const bool lost_work = state(peer.lent) == Board::kSpoilt ||
-                           state(peer.borrowed) == Board::kSpoilt ||
-                           std::ranges::any_of(peer.lent.host->slots,
-                                               [](auto& slot) { return slot.ready.value != 0; });
-    if (lost_work && monitor_->is_engaged_with({process})) spoilt = peer.name;
+    const auto untaken = [](const Board::Slot& slot) { return slot.ready.value != 0; };
+    return (state(peer.lent) == Board::kSpoilt || state(peer.borrowed) == Board::kSpoilt ||
+            (state(peer.lent) == Board::kClosed &&
+             std::ranges::any_of(peer.lent.host->slots, untaken))) &&
+           monitor_->is_engaged_with({entry.first});
+  });
+  if (spoilt == peers_.end()) return "";
+  for (const auto& [process, peer] : peers_) {
+    if (peer.borrowed.host->owner_left && monitor_->is_engaged_with({process})) {
+      return fmt::format("{} has left the job, but work on the GPU needs it", peer.name);
+    }
   }
-  if (spoilt.empty()) return "";
-  return gone.empty() ? fmt::format("the GPU's work with {} was called off", spoilt)
-                      : fmt::format("{} has left the job, but work on the GPU needs it", gone);
+  return fmt::format("the GPU's work with {} was called off", spoilt->second.name);
 }
 
 void GpuLink::abort() {

@@ -52,13 +52,13 @@ void Exchange::finish() {
   }
 }
 
-std::size_t Exchange::size() const {
+std::size_t Exchange::num_messages() const {
   return across_bus_.size() + between_gpus_.size() + by_nccl_.size() + by_host_.size();
 }
 
 void Exchange::run(const RunContext& context, const Queues& queues) const {
   if (collective_) run_collective(context, queues);
-  if (size() == 0) return;
+  if (num_messages() == 0) return;
   Resources& counters = context.resources;
   ++counters.exchanges;
   for (const Ends* ends : {&across_bus_, &between_gpus_, &by_nccl_, &by_host_}) {

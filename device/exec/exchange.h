@@ -30,8 +30,9 @@ class Exchange {
   void finish();
 
   bool uses_own_gpus() const { return !between_gpus_.sends.empty(); }
-  std::size_t size() const;
-  bool empty() const { return size() == 0 && !collective_; }
+  /// Sent and received.
+  std::size_t num_messages() const;
+  bool empty() const { return num_messages() == 0 && !collective_; }
   void run(const RunContext& context, const Queues& queues) const;
 
  private:

@@ -54,7 +54,7 @@ Steps::Steps(const Session& session, const Plan& plan, const Arrangement& arrang
     Step& step = steps_.emplace_back(std::move(entry.second));
     step.exchange.finish();
     sends_to_own_gpus |= step.exchange.uses_own_gpus();
-    num_parts_ += static_cast<std::int64_t>(step.exchange.size() + 4 * step.flow.size());
+    num_parts_ += static_cast<std::int64_t>(step.exchange.num_messages() + 4 * step.flow.size());
   }
   for (const LocalRank& rank : ranks_) {
     if (sends_to_own_gpus && rank.memory.is_gpu() && !contains(own_gpus_, rank.memory.ordinal)) {

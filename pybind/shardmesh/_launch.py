@@ -47,7 +47,9 @@ def torch_store(timeout: float) -> Any:
 def has_gloo(store: Any) -> bool:
     """Whether Gloo can connect through this store."""
     dist = sys.modules.get("torch.distributed")
-    return dist is not None and isinstance(store, dist.Store) and dist.is_gloo_available()
+    if dist is None or not dist.is_available():
+        return False
+    return isinstance(store, dist.Store) and dist.is_gloo_available()
 
 
 class GlooGroup:

@@ -163,10 +163,10 @@ class CudaSharing final : public GpuSharing {
   std::shared_ptr<char> expose(void* host, std::int64_t bytes) const override {
     const Scope scope(ordinal_);
     check(cudaHostRegister(host, bytes, cudaHostRegisterMapped), "cudaHostRegister");
-    const auto registration = undone_by(host, cudaHostUnregister);
+    auto registration = undone_by(host, cudaHostUnregister);
     void* seen = nullptr;
     check(cudaHostGetDevicePointer(&seen, host, 0), "cudaHostGetDevicePointer");
-    return {registration, static_cast<char*>(seen)};
+    return {std::move(registration), static_cast<char*>(seen)};
   }
 
   void queue_flags(std::span<const FlagOp> ops, const QueuePtr& queue) const override {

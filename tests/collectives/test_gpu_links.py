@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,6 +108,15 @@ class Sync:
         self.result = torch.zeros((side, side // self.size), dtype=torch.int32, device="cuda")
         self.source = sm.pack([self.own], sm.Layout(["x", None], mesh), (side, side))
         self.out = sm.pack([self.result], sm.Layout([None, "x"], mesh), (side, side))
+
+    def capture(self):
+        """Keeps a Transfer, and returns its graph."""
+        self.transfer = sm.Transfer(self.source, self.out)
+        self.transfer.run()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self.transfer.run(stream=torch.cuda.current_stream())
+        return graph
 
     def check(self, added=0):
         assert torch.equal(self.result.cpu(), self.whole.chunk(self.size, 1)[self.rank] + added)
@@ -237,11 +247,7 @@ def test_mappings_are_bounded_in_number():
 def lose_a_peer(victim, fate):
     sm.initialize(timeout=8)
     sync = Sync()
-    transfer = sm.Transfer(sync.source, sync.out)
-    transfer.run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        transfer.run(stream=torch.cuda.current_stream())
+    graph = sync.capture()
     sync.result.zero_()
     sm.synchronize()
     meet(3)
@@ -262,16 +268,14 @@ def test_a_lost_peer_leaves_no_stream_blocked_and_no_memory_written(victim, fate
     for error, written in filter(None, results):
         assert f"rank {victim} has been silent" in error
         assert not written
+    left = [file.name for file in Path("/dev/shm").iterdir()]
+    assert not [name for name in left if "cuda" in name or "shardmesh" in name]
 
 
 def replay_after_a_peer_has_left(leaver):
     sm.initialize(timeout=60)
     sync = Sync()
-    transfer = sm.Transfer(sync.source, sync.out)
-    transfer.run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        transfer.run(stream=torch.cuda.current_stream())
+    graph = sync.capture()
     graph.replay()
     if sync.rank == leaver:
         sm.shutdown()

@@ -154,6 +154,23 @@ def test_a_process_that_cannot_share_takes_the_next_link_and_the_others_keep_the
     assert how in results[0][1]["1"]["cpu_reason"]
 
 
+def with_a_tiny_dev_shm():
+    own_mounts, private_tree = 0x20000, ctypes.c_ulong(0x44000)
+    assert LIBC.unshare(own_mounts) == 0
+    assert LIBC.mount(None, b"/", None, private_tree, None) == 0
+    assert LIBC.mount(b"tmpfs", b"/dev/shm", b"tmpfs", ctypes.c_ulong(0), b"size=4k") == 0
+    refuse_reads_between_processes()
+    sm.initialize()
+    move_large()
+    return sm.stats()
+
+
+def test_a_small_dev_shm_is_no_obstacle():
+    if os.system("unshare --mount true 2>/dev/null") != 0:
+        pytest.skip("this needs root")
+    assert links_used(run_ranks(with_a_tiny_dev_shm, 2, launcher="directory")) == {"shared_memory"}
+
+
 def without_an_interface_for_gloo():
     os.environ["GLOO_SOCKET_IFNAME"] = "missing0" if launched_rank() == 1 else "lo"
     sm.initialize(timeout=12, host=str(launched_rank()))

@@ -1,4 +1,4 @@
-"""Jobs that work: launchers, transports, collectives and hosts."""
+"""Jobs that work: launchers, links, collectives and hosts."""
 
 import os
 import time

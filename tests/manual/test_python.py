@@ -55,6 +55,14 @@ def one_job():
     return execute("docs/distributed.md", 0, 2)["columns"].shape
 
 
+def links():
+    return execute("docs/links.md", 0)["peer"]["rank"]
+
+
+def test_links():
+    assert run_ranks(links, 2) == [1, 0]
+
+
 def test_a_distributed_run():
     assert run_ranks(one_job, 4) == [[8, 4]] * 4
 
