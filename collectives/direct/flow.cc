@@ -120,9 +120,12 @@ class Flow::Run {
     for (const Lane& lane : flow.lanes_) states_.push_back({&lane, &neighbours[lane.peer]});
   }
 
-  void finish() {
+  void finish(const std::function<void()>& own_work) {
     try {
-      while (left_ > 0) monitor_.wait(awaited().awaited, [&] { return step(); });
+      const auto go_on = [&] { monitor_.wait(awaited().awaited, [&] { return step(); }); };
+      while (!std::ranges::all_of(states_, is_served)) go_on();
+      own_work();
+      while (left_ > 0) go_on();
     } catch (...) {
       for (const State& state : states_) state.peer->out.state().withdrawn = true;
       throw;
@@ -144,6 +147,12 @@ class Flow::Run {
     std::int64_t refusals = 0;             // Before the current offer.
     const std::int64_t* header = nullptr;  // Of the current intake, while it is read in place.
   };
+
+  /// Whether the peer has nothing left to do but read its last offer in place.
+  static bool is_served(const State& s) {
+    const std::size_t begun = s.out.index + (s.out.phase == Phase::kInPlace ? 1 : 0);
+    return s.in.index == s.lane->intakes.size() && begun == s.lane->offers.size();
+  }
 
   const Neighbour& awaited() const {
     return *std::ranges::find_if(states_, [](const State& s) {
@@ -339,8 +348,9 @@ class Flow::Run {
   std::vector<void*> pointers_;
 };
 
-void Flow::run(Neighbours& neighbours, std::span<void* const> bases) const {
-  Run(*this, neighbours, bases).finish();
+void Flow::run(Neighbours& neighbours, std::span<void* const> bases,
+               const std::function<void()>& own_work) const {
+  Run(*this, neighbours, bases).finish(own_work);
 }
 
 }  // namespace shardmesh::direct

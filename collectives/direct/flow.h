@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -28,8 +29,10 @@ class Flow {
   /// The peers that it sends to.
   std::int64_t num_customers() const;
 
-  /// Returns when this process has all its results, and nobody reads its memory any more.
-  void run(Neighbours& neighbours, std::span<void* const> bases) const;
+  /// Returns when this process has all its results, and nobody reads its memory any more. It calls
+  /// `own_work` once, when no peer is left waiting for it.
+  void run(Neighbours& neighbours, std::span<void* const> bases,
+           const std::function<void()>& own_work) const;
 
  private:
   /// Ops over a whole box, of which `part` is run. Operand i of them all has base i.

@@ -114,24 +114,30 @@ void Steps::run(const RunContext& context, const Queues& queues, Gate* gate) con
 void Steps::run_step(const Step& step, const RunContext& context, const Queues& queues, Gate* gate,
                      bool& first) const {
   Resources& counters = context.resources;
-  for (const Launch& launch : step.launches) {
-    const QueuePtr& queue = queues[launch.memory];
-    const bool gated = gate != nullptr && launch.memory.is_gpu();
-    const std::uint32_t* guard = gated ? gate->before(launch.window_owners, first, queue) : nullptr;
-    launch.program->run(context.binding.bases_for(launch.rank), queue, guard);
-    if (gated) gate->after(launch.window_owners, queue);
-    ++counters.launches;
+  const auto launch_all = [&] {
+    for (const Launch& launch : step.launches) {
+      const QueuePtr& queue = queues[launch.memory];
+      const bool gated = gate != nullptr && launch.memory.is_gpu();
+      const std::uint32_t* guard =
+          gated ? gate->before(launch.window_owners, first, queue) : nullptr;
+      launch.program->run(context.binding.bases_for(launch.rank), queue, guard);
+      if (gated) gate->after(launch.window_owners, queue);
+      ++counters.launches;
+      first = false;
+    }
+  };
+  if (step.flow.empty()) {
+    launch_all();
+  } else {
     first = false;
-  }
-  if (!step.flow.empty()) {
     ++counters.exchanges;
     counters.messages_sent += step.flow.num_customers();
     counters.bytes_sent += step.flow.bytes_sent();
     // The host's rank comes first.
-    step.flow.run(context.call->links().neighbours(), context.binding.bases_for(0));
+    step.flow.run(context.call->links().neighbours(), context.binding.bases_for(0), launch_all);
   }
   if (!step.exchange.empty()) step.exchange.run(context, queues);
-  first = first && step.flow.empty() && step.exchange.empty();
+  first = first && step.exchange.empty();
 }
 
 }  // namespace shardmesh

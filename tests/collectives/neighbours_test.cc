@@ -96,7 +96,7 @@ TEST_F(NeighboursTest, AnAllReduceFlowsInPlaceAndThroughTheRing) {
       Schedule schedule = make_schedule(plan, {self}, {}, {[](const Rank&) { return true; }});
       EXPECT_EQ(schedule.scratch_bytes, 0);
       for (Stage& stage : schedule.rounds.at(0)) {
-        Flow(stage.offers, stage.intakes, largest_record(1)).run(neighbours, bases);
+        Flow(stage.offers, stage.intakes, largest_record(1)).run(neighbours, bases, [] {});
       }
       std::int32_t i = 0;
       EXPECT_TRUE(
