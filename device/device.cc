@@ -145,7 +145,8 @@ Tensor Device::gather(const DTensor& tensor) {
   // The destination is one replica in the host memory of each process.
   std::vector<Slot> slots;
   std::int64_t own = 0;
-  for (const Rank& rank : session->bind(kOperation, tensor.layout().mesh())->placement.ranks()) {
+  const auto bound = session->bind(kOperation, tensor.layout().mesh());
+  for (const Rank& rank : bound->placement.ranks()) {
     if (!slots.empty() && slots.back().rank.process == rank.process) continue;
     if (rank.process == session->self()) own = std::ssize(slots);
     slots.push_back(session->slot_in(kOperation, Memory::host(), rank.process));

@@ -52,7 +52,10 @@ void run_with_others(const Executable& executable, RunContext context, const Que
     });
   } catch (...) {
     // No link may touch memory that is then reused.
-    if (uses_nccl) links.nccl().settle();
+    if (uses_nccl) {
+      links.gpu_link().abort();  // Or earlier calls would hand the crew what NCCL leaves behind.
+      links.nccl().settle();
+    }
     if (greeted && arrangement.uses_far && call.has_far_peers()) context.binding.abandon();
     throw;
   }

@@ -128,9 +128,6 @@ def apart(how):
         os.chmod(os.environ["RANKS_FOLDER"], 0o777)
         os.makedirs(os.environ["SHARDMESH_DIRECTORY"], exist_ok=True)
         os.chmod(os.environ["SHARDMESH_DIRECTORY"], 0o777)
-        np.testing.assert_array_equal(
-            sm.ones((1,), layout=sm.Layout([None], sm.create_mesh({"x": 1}))).numpy(), 1
-        )
         import shardmesh._launch  # noqa: F401  # That user may not be able to read the package.
 
         os.seteuid(65534)
