@@ -20,6 +20,7 @@ SUITES = {
     "ranks-gpu": ("between_ranks", "on_gpus"),
     "links": ("links", "run"),
     "links-gpu": ("links_gpu", "run"),
+    "scale": ("scale", "run"),
     "packing": ("packing", "run"),
     "values": ("values", "run"),
     "limits": ("limits", "run"),

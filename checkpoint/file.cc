@@ -10,6 +10,7 @@
 #include "shardmesh/checkpoint/error.h"
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/fresh_path.h"
 #include "shardmesh/core/hash.h"
 
 namespace shardmesh::checkpoint {
@@ -43,6 +44,7 @@ File::File(std::string path, int flags)
 }
 
 File File::open(const std::string& path) {
+  refresh_path(path);                      // Another machine may have written it.
   File file(path, O_RDONLY | O_NONBLOCK);  // Opening a pipe would otherwise wait for a writer.
   if (!S_ISREG(status_of(file.descriptor_, path).st_mode)) {
     fail<CheckpointError>("cannot read {}: it is not a regular file", quote_path(path));

@@ -12,6 +12,7 @@
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/checkpoint/safetensors.h"
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/fresh_path.h"
 #include "shardmesh/core/hash.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"
@@ -111,6 +112,7 @@ std::string entry_of(const std::string& folder) {
 }  // namespace
 
 Catalog Catalog::open(const std::string& path) {
+  refresh_path(path);
   const std::string entry = is_folder(path) ? join_path(path, entry_of(path)) : path;
   const std::string name = entry.substr(entry.rfind('/') + 1);
   const std::string folder = entry.substr(0, entry.size() - name.size());

@@ -23,18 +23,21 @@ constexpr std::string_view kOperation = "save";
 Team team_for(const NamedTensors& tensors, const CheckpointOptions& options) {
   const auto session = Session::current();
   std::vector<Mesh> meshes;
+  std::vector<std::string> names;
   Hasher hasher;
   hasher.add(options.dtype ? static_cast<int>(*options.dtype) : -1);
   for (const auto& [name, tensor] : tensors) {
     const Layout& layout = tensor.layout();
     meshes.push_back(layout.mesh());
+    names.push_back(quote(name));
     hasher.add_text(name).add(tensor.dtype()).add_all(tensor.shape()).add(layout.portable_hash());
     hasher.add(session->bind(kOperation, layout.mesh())->placement.hash());
   }
   const auto& [name, first] = *tensors.begin();
   return {std::string(kOperation), meshes, hasher.value(),
           fmt::format("{} tensors, the first {} {} in {}", tensors.size(), quote(name),
-                      to_string(first.shape()), first.layout().summary())};
+                      to_string(first.shape()), first.layout().summary()),
+          std::move(names)};
 }
 
 Draft draft_for(const Session& session, const NamedTensors& tensors,

@@ -10,13 +10,14 @@
 namespace shardmesh::checkpoint {
 
 Team::Team(std::string operation, const std::vector<Mesh>& meshes, std::uint64_t fingerprint,
-           const std::string& description)
+           const std::string& description, std::vector<std::string> names)
     : name_(std::move(operation)) {
   std::vector<std::int32_t> processes = session_->processes_of(name_, meshes);
   if (processes.empty()) processes.push_back(session_->self());
   operation_ = std::make_shared<const Operation>(
       Operation{Hasher().add(fingerprint).add_text(name_).add_all(processes).value(), processes,
-                fmt::format("{} of {}", name_, description)});
+                fmt::format("{} of {}", name_, description),
+                std::make_shared<const std::vector<std::string>>(std::move(names))});
 }
 
 bool Team::is_member() const {
@@ -64,7 +65,7 @@ std::string Team::step(const Work& work, bool share) {
     try {
       if (!is_alone() && !failed_) round(own, share);
     } catch (const CommunicationError&) {
-      // The job has failed, so the others have an error already. This one's own says more.
+      // The communicator has failed, so the others have an error already. This one's own says more.
       std::rethrow_exception(thrown);
     }
     std::rethrow_exception(thrown);

@@ -22,9 +22,10 @@ class Team {
  public:
   using Work = std::function<std::string()>;
 
-  /// Members whose `fingerprint`s differ fail the job, and its error gives their `description`s.
+  /// Members whose `fingerprint`s differ fail, and its error gives their `description`s,
+  /// and any of the tensors' `names` that only one has.
   Team(std::string operation, const std::vector<Mesh>& meshes, std::uint64_t fingerprint,
-       const std::string& description);
+       const std::string& description, std::vector<std::string> names = {});
 
   const Session& session() const { return *session_; }
   /// Ascending. With no mesh, just this process.

@@ -1,116 +1,111 @@
 #include "shardmesh/collectives/communicator.h"
 
-#include <algorithm>
-
 #include "shardmesh/collectives/program_order.h"
+#include "shardmesh/collectives/store/store_link.h"
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/hash.h"
 
 namespace shardmesh {
 
-Communicator::Communicator(Links& links, const std::vector<std::int32_t>& members)
-    : links_(links), standing_(links.monitor().standing(members)) {
-  for (const std::int32_t peer : members) {
+Communicator::Communicator(Links& links, Standing& standing) : links_(links), standing_(standing) {
+  for (const std::int32_t peer : members()) {
     if (peer == links.self()) continue;
     const LinkKind kind = links.map().host_link(links.self(), peer);
     peers_[kind].push_back(peer);
-    if (kind == LinkKind::kSharedMemory) turns_.push_back(&links.near_turn(peer));
+    num_neighbours_ += kind == LinkKind::kSharedMemory ? 1 : 0;
   }
-  num_neighbours_ = turns_.size();
-  if (num_neighbours_ + 1 < members.size()) turns_.push_back(&links.far_turn());
+  neighbours_.emplace(standing, *links.doorway_, num_neighbours_);
+  gpu_link_.emplace(*neighbours_, links.gpu_memory());
+  if (standing.failed()) return;
+  standing.set_hooks({[this] { return gpu_link_->error(); },
+                      [this] { return links_.nccl_ ? links_.nccl_->error(standing_) : ""; },
+                      [this] { abort_gpu_work(); }});
 }
 
-void Communicator::refuse_child(const Links& links) {
-  fail(
-      "a process forked from {} is not one of the job's ranks, so it cannot communicate; make the "
-      "call in the parent",
-      links.name(links.self()));
+void Communicator::abort_gpu_work() {
+  gpu_link_->abort();  // First, so that nothing delivers what NCCL leaves behind.
+  if (links_.nccl_) links_.nccl_->abort(standing_);
 }
 
-void Communicator::check() const {
-  if (links_.inherited()) refuse_child(links_);
-  links_.monitor().check(standing_);
+HostLink* Communicator::host_link(LinkKind kind) {
+  if (kind == LinkKind::kSharedMemory) return &*neighbours_;
+  if (kind == LinkKind::kGloo) return gloo_.get();
+  if (kind == LinkKind::kStore) {
+    if (!store_) store_ = make_store_link(standing_, *links_.courier_, links_.session_);
+    return store_.get();
+  }
+  if (!mpi_) {
+    const std::int32_t task = links_.monitor().topology().clients[links_.self()].task;
+    mpi_ = mpi::make_link(standing_, links_.session_, links_.self() - task);
+  }
+  return mpi_.get();
 }
 
 void Communicator::fail_in(const Operation& operation, const std::exception& error) const {
-  Monitor& monitor = links_.monitor();
   if (links_.inherited()) return;
   const std::string_view what = error.what();
-  // The members of a communicator that has failed are not waiting for this call.
-  if (!monitor.failed(standing_)) {
-    monitor.fail({Failure::Kind::kOther,
-                  fmt::format("{} failed in {}: {}", links_.name(links_.self()),
-                              operation.description, what.substr(0, what.find('\n')))},
-                 &standing_);
-  }
-  if (monitor.failed()) monitor.mark_reported();
+  standing_.fail(
+      {Failure::Kind::kOther, fmt::format("{} failed in {}: {}", links_.name(links_.self()),
+                                          operation.description, what.substr(0, what.find('\n')))});
+  standing_.mark_reported();
 }
 
-Communicator::Call::Call(Communicator& communicator, const OperationPtr& operation, Uses uses)
-    : communicator_(communicator),
-      links_(communicator.links_),
-      operation_(*operation),
-      uses_(uses) {
-  if (links_.inherited()) refuse_child(links_);
+void Communicator::decline(const Operation& operation, std::string_view reason) {
+  const auto declined = std::make_shared<const Operation>(
+      Operation{Hasher().add(operation.fingerprint).add_text("declined").value(), members(),
+                fmt::format("{}, and was refused ({})", operation.description, reason)});
+  const Turn turn(*this, declined);
+  standing_.log_call(declined, /*links_confirm=*/false);
+}
+
+void Communicator::shrink_rings() {
+  const std::unique_lock lock(turn_, std::try_to_lock);
+  if (lock && neighbours_) neighbours_->shrink();
+}
+
+void Communicator::end_call(const Failure& why) {
+  if (in_call_) standing_.fail(why);
+  const std::lock_guard lock(turn_);
+}
+
+void Communicator::say_goodbye() {
+  gpu_link_->leave();
+  if (standing_.failed()) abort_gpu_work();
+}
+
+void Communicator::close() {
+  const std::lock_guard lock(turn_);
+  neighbours_->close();
+  mpi_.reset();
+  store_.reset();
+  gloo_.reset();
+}
+
+Communicator::Turn::Turn(Communicator& communicator, const OperationPtr& operation)
+    : communicator_(communicator), operation_(operation) {
+  communicator.check_not_in_call();
   await_program_order();
-  turns_.reserve(communicator.turns_.size() + 1);
-  for (LongMutex* turn : communicator.turns_) turns_.emplace_back(*turn);
-  if (uses.gpu) turns_.emplace_back(links_.gpu_turn());
-  const bool all_greeted = std::ranges::all_of(communicator.peers_, [&](const auto& entry) {
-    return entry.first == LinkKind::kSharedMemory ? uses.near
-                                                  : uses.far && entry.first == LinkKind::kMpi;
-  });
-  links_.monitor().begin_call(communicator.standing_, uses.captured ? nullptr : operation,
-                              all_greeted);
-}
-
-Communicator::Call::~Call() {
-  using enum Monitor::Leaves;
-  links_.monitor().end_call(communicator_.standing_, uses_.captured ? kGraph
-                                                     : uses_.gpu    ? kQueuedWork
-                                                                    : kNothing);
-}
-
-void Communicator::Call::greet() {
-  for (const auto& [kind, peers] : communicator_.peers_) {
-    if (!(kind == LinkKind::kSharedMemory ? uses_.near : uses_.far)) continue;
-    if (kind != LinkKind::kGloo) {
-      links_.host(kind).greet(operation_, peers);
-      continue;
-    }
-    const auto& members = communicator_.members();
-    HostLink* gloo = links_.gloo().among(members, [&](const std::string& problem) {
-      return consult(members, problem, [](const std::vector<std::string>& problems) {
-        return *std::ranges::max_element(problems);
-      });
-    });
-    (gloo != nullptr ? *gloo : links_.host(LinkKind::kStore)).greet(operation_, peers);
-    gloo_ = gloo;
+  if (communicator.in_call_.exchange(true)) {
+    communicator.standing_.fail(
+        {Failure::Kind::kOther,
+         fmt::format("on {}, one thread called {} while another was in a call with the same ranks, "
+                     "so the calls overlap and may not match the peers'; give each thread a "
+                     "channel of its own, or order the threads",
+                     communicator.standing_.name(communicator.standing_.self()),
+                     operation->description)});
+    communicator.check();
+  }
+  try {
+    communicator.turn_.lock();
+  } catch (...) {
+    communicator.in_call_ = false;
+    throw;
   }
 }
 
-LinkKind Communicator::Call::host_link(std::int32_t peer) const {
-  const LinkKind kind = links_.map().host_link(links_.self(), peer);
-  return kind == LinkKind::kGloo && gloo_ == nullptr ? LinkKind::kStore : kind;
-}
-
-// All processes take the links in one order, and each link's part is complete in itself.
-void Communicator::Call::exchange(std::span<const Wire> sends, std::span<const Wire> receives) {
-  std::map<LinkKind, std::pair<std::vector<Wire>, std::vector<Wire>>> by_link;
-  for (const Wire& wire : sends) by_link[host_link(wire.peer)].first.push_back(wire);
-  for (const Wire& wire : receives) by_link[host_link(wire.peer)].second.push_back(wire);
-  for (const auto& [kind, wires] : by_link) {
-    (kind == LinkKind::kGloo ? *gloo_ : links_.host(kind)).exchange(wires.first, wires.second);
-  }
-}
-
-nccl::JobLink& Communicator::Call::open_nccl(const std::vector<std::int32_t>& group,
-                                             const QueuePtr& queue) {
-  nccl::JobLink& link = links_.nccl();
-  link.begin(group, queue, [&](const std::string& message, const Answer& answer) {
-    links_.monitor().await_agreement();  // The host links were not greeted.
-    return consult(group, message, answer);
-  });
-  return link;
+Communicator::Turn::~Turn() {
+  communicator_.turn_.unlock();
+  communicator_.in_call_ = false;
 }
 
 }  // namespace shardmesh

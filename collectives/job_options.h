@@ -45,6 +45,9 @@ struct JobOptions {
   std::optional<int> gpu;
   /// Whether processes of one host share memory. The default is SHARDMESH_DIRECT, or else true.
   std::optional<bool> direct;
+  /// Seconds that a peer, or the store, may be silent before it counts as lost. The default is
+  /// `timeout`.
+  std::optional<double> liveness;
 };
 
 }  // namespace shardmesh

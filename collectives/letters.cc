@@ -15,8 +15,8 @@ namespace {
 /// failure a link may still touch it, which a caller's string would not survive.
 class Tray {
  public:
-  Tray(Links& links, QueuePtr queue, std::int64_t bytes)
-      : links_(links),
+  Tray(Links& links, Standing& standing, QueuePtr queue, std::int64_t bytes)
+      : standing_(standing),
         queue_(std::move(queue)),
         buffer_(queue_ ? Memory::gpu(links.gpu()) : Memory::host(), bytes,
                 std::make_shared<CachingAllocator>(), queue_) {}
@@ -39,11 +39,12 @@ class Tray {
   void settle() const {
     if (!queue_) return;
     queue_->mark();
-    links_.wait(*queue_->marker());
+    const std::unique_ptr<Marker> marker = queue_->marker();
+    standing_.wait("work on its GPU", [&] { return marker->reached(); });
   }
 
  private:
-  Links& links_;
+  Standing& standing_;
   QueuePtr queue_;
   Buffer buffer_;
   std::int64_t used_ = 0;
@@ -60,7 +61,7 @@ std::vector<std::string> Communicator::Call::swap(std::span<const Letter> letter
     };
     std::int64_t bytes = std::reduce(sizes.begin(), sizes.end());
     for (std::size_t i = 0; i < out.size(); ++i) bytes += repeats(i) ? 0 : std::ssize(out[i].text);
-    Tray tray(links_, letters_by_nccl_, bytes);
+    Tray tray(links_, communicator_.standing_, letters_by_nccl_ ? gpu_work_.queue : nullptr, bytes);
     tray.settle();
     std::vector<Wire> sends;
     for (std::size_t i = 0; i < out.size(); ++i) {
@@ -90,7 +91,7 @@ std::vector<std::string> Communicator::Call::swap(std::span<const Letter> letter
   }
   const std::vector<std::string> heard = pass(headers, Dims(senders.size(), sizeof(std::int64_t)));
   // NCCL compares nothing, so these are sizes only if the peers came for the same thing.
-  if (letters_by_nccl_) links_.monitor().await_agreement();
+  if (letters_by_nccl_) await_agreement();
   sizes.resize(senders.size());
   for (std::size_t s = 0; s < senders.size(); ++s) {
     heard[s].copy(reinterpret_cast<char*>(&sizes[s]), sizeof(std::int64_t));
@@ -125,16 +126,21 @@ void Communicator::converse(const OperationPtr& operation, bool for_gpus,
         "processes; start it with mpirun, a directory or a store",
         operation->description);
   }
-  Call call(*this, operation, {.near = !by_nccl, .far = !by_nccl, .gpu = by_nccl});
-  or_fail(*operation, [&] {
-    call.greet();
-    if (by_nccl) {
-      const QueuePtr queue = backend(Memory::gpu(links_.gpu())).queue({});
-      call.open_nccl(members(), queue);
-      call.letters_by_nccl_ = queue;
-    }
-    talk(call);
-  });
+  const Turn turn(*this, operation);
+  Call call(turn, {.near = !by_nccl, .far = !by_nccl, .gpus = by_nccl, .nccl = by_nccl},
+            {by_nccl ? backend(Memory::gpu(links_.gpu())).queue({}) : nullptr});
+  try {
+    or_fail(*operation, [&] {
+      call.begin();
+      if (by_nccl) call.open_nccl(members());
+      call.letters_by_nccl_ = by_nccl;
+      talk(call);
+      call.end();
+    });
+  } catch (...) {
+    call.call_off();
+    throw;
+  }
 }
 
 std::string Communicator::consult(const OperationPtr& operation, const std::string& message,

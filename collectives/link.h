@@ -4,7 +4,6 @@
 #include <span>
 #include <string_view>
 
-#include "shardmesh/collectives/operation.h"
 #include "shardmesh/plan/schedule.h"
 #include "shardmesh/runtime/backend.h"
 
@@ -48,11 +47,13 @@ class Link {
   virtual void exchange(std::span<const Wire> sends, std::span<const Wire> receives) = 0;
 };
 
-/// A link between processes' host memory.
+/// A link between processes' host memory. Each communicator has its own, so one that fails in
+/// mid-call spoils nothing for the others.
 class HostLink : public Link {
  public:
-  /// Returns when `peers`, the members that this link serves, are known to be in the same call.
-  virtual void greet(const Operation& operation, std::span<const std::int32_t> peers) = 0;
+  /// Returns when `peers`, the members that this link serves, are known to have made the same
+  /// calls, whose fingerprint this is.
+  virtual void greet(std::uint64_t fingerprint, std::span<const std::int32_t> peers) = 0;
 };
 
 /// A library's own collectives.

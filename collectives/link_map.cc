@@ -179,6 +179,8 @@ Arrangement LinkMap::arrange(std::span<const Rank> ranks, bool from_gpu_to_gpu,
     add_once(talkers, rank.process);
     if (is_gpu(rank)) add_once(gpu_talkers, rank.process);
   }
+  result.num_neighbours = std::ranges::count_if(
+      members, [&](std::int32_t p) { return p != self && are_neighbours(p, self); });
   if (talkers.size() == 1) return result;
 
   if (!gpu_talkers.empty() && nccl_can_join(talkers)) {

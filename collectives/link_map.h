@@ -30,6 +30,7 @@ struct Arrangement {
   /// Whether data may pass through shared memory, and over the host links between hosts.
   bool uses_near = false;
   bool uses_far = false;
+  std::size_t num_neighbours = 0;  ///< Of this process, among the operation's.
   /// Whether NCCL or MPI joins all the ranks, and no direct link would serve some better.
   bool has_collectives = false;
 

@@ -3,110 +3,139 @@
 #include <algorithm>
 #include <numeric>
 
+#include "shardmesh/collectives/channel.h"
+#include "shardmesh/collectives/communicator.h"
 #include "shardmesh/collectives/direct/in_place.h"
 #include "shardmesh/collectives/health/watchdog.h"
-#include "shardmesh/collectives/store/store_link.h"
 #include "shardmesh/core/contains.h"
 #include "shardmesh/core/fail.h"
 
 namespace shardmesh {
 
-Links::Links(const JobOptions& options, Membership membership) {
-  const Topology& topology = membership.topology;
+Links::Links(const JobOptions& options, Membership membership)
+    : map_(membership.topology, std::move(membership.meeting.members), membership.store != nullptr),
+      monitor_(membership.topology, options.timeout, options.liveness.value_or(options.timeout),
+               membership.store != nullptr),
+      session_(membership.meeting.session),
+      requests_to_meet_(membership.meeting.store_requests),
+      framework_store_(std::move(membership.framework_store)) {
   const std::shared_ptr<Store>& store = membership.store;
-  const std::uint64_t session = membership.meeting.session;
-  const std::string nccl_id = membership.meeting.members[0].nccl_id;
-  map_ = LinkMap(topology, std::move(membership.meeting.members), store != nullptr);
-  monitor_ = std::make_shared<Monitor>(topology, options.timeout, store != nullptr);
-  // Starting is a call of all processes, so it fails if any is lost.
-  std::vector<std::int32_t> everyone(topology.clients.size());
-  std::iota(everyone.begin(), everyone.end(), 0);
-  Standing& starting = monitor_->standing(everyone);
-  monitor_->begin_call(starting, nullptr, /*confirmed=*/true);
+  doorway_.emplace(map_, self(), std::move(membership.listener), session_);
+  gpu_memory_ = std::make_shared<direct::GpuMemory>(*doorway_, gpu());
+  if (store) courier_.emplace(store);
+  watchdog_ = std::make_unique<Watchdog>(monitor_, store, session_);
 
-  neighbours_ = std::make_unique<direct::Neighbours>(monitor_, map_, membership.listener, session);
-  for (auto& [process, neighbour] : neighbours_->all()) {
-    near_turns_.try_emplace(process);
-    reads_in_place_[process] = neighbour.in.state().reads_in_place;
-  }
-  gpu_link_ = std::make_shared<direct::GpuLink>(monitor_, *neighbours_, gpu());
+  // Starting is a call of all processes, in a channel that no program can name by chance.
+  Standing& starting = monitor_.standing(std::string(1, '\0'), everyone());
   const std::vector<std::int32_t>& world = map_.nccl_world();
   const bool in_world = world.size() > 1 && contains(world, self()) && map_.nccl_can_join(world);
   if (store ? !map_.member(self()).gpus.empty() : in_world) {
-    nccl_ = nccl::make_link(monitor_, gpu(), {world, nccl_id, options.nccl_communicator});
+    nccl_ = nccl::make_link(starting, gpu(),
+                            {world, map_.member(0).nccl_id, options.nccl_communicator});
   }
-  watchdog_ = std::make_unique<Watchdog>(
-      monitor_, store, session,
-      Watchdog::Hooks{[pool = gpu_link_, nccl = nccl_] {
-                        const std::string error = pool->error();
-                        return error.empty() && nccl ? nccl->error() : error;
-                      },
-                      [pool = gpu_link_, nccl = nccl_] {
-                        pool->abort();  // First, so that nothing delivers what NCCL leaves behind.
-                        if (nccl) nccl->abort();
-                      }});
-
-  if (map_.has_mpi(self())) mpi_ = mpi::make_link(monitor_, self() - topology.clients[self()].task);
-  // MPI's store keeps a copy of each value on every rank, so it carries no data.
-  if (store && (!map_.member(self()).has_mpi || store != mpi::store())) {
-    store_ = make_store_link(monitor_, store, session);
-  }
-  gloo_ =
-      std::make_unique<GlooLinks>(monitor_, std::dynamic_pointer_cast<GlooStore>(store), session);
-  monitor_->end_call(starting, Monitor::Leaves::kNothing);
+  starting.log_call(std::make_shared<const Operation>(Operation{0, everyone(), "initialize"}),
+                    /*links_confirm=*/false);
+  starting.await_agreement();
+  watchdog_->all_have_started();
 }
 
 Links::~Links() = default;
 
-HostLink& Links::host(LinkKind kind) const {
-  if (kind == LinkKind::kSharedMemory) return *neighbours_;
-  return kind == LinkKind::kMpi ? *mpi_ : *store_;
+std::vector<std::int32_t> Links::everyone() const {
+  std::vector<std::int32_t> all(monitor_.topology().clients.size());
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+Communicator& Links::communicator(const std::vector<std::int32_t>& members) {
+  // A forked child may have inherited the locks.
+  if (inherited()) {
+    fail(
+        "a process forked from {} is not one of the job's ranks, so it cannot communicate; make "
+        "the call in the parent",
+        name(self()));
+  }
+  const std::string& channel = current_channel();
+  const std::lock_guard lock(mutex_);
+  std::unique_ptr<Communicator>& found = communicators_[Standing::id_for(channel, members)];
+  if (!found) found = std::make_unique<Communicator>(*this, monitor_.standing(channel, members));
+  return *found;
 }
 
 LinkChoice Links::explain_host_link(std::int32_t peer) const {
   LinkChoice choice = map_.explain_host_link(self(), peer);
   if (choice.kind == LinkKind::kSharedMemory) {
-    if (reads_in_place_.at(peer)) return {LinkKind::kInPlace, choice.reason};
+    if (doorway_->reads_in_place(peer)) return {LinkKind::kInPlace, choice.reason};
     choice.reason += fmt::format(", but {}", direct::kReadsRefused);
-  } else if (const std::string problem = gloo_->problem();
-             choice.kind == LinkKind::kGloo && !problem.empty()) {
-    return {LinkKind::kStore, choice.reason + ", and Gloo could not connect: " + problem};
+  } else if (choice.kind == LinkKind::kGloo && !inherited()) {
+    const std::lock_guard lock(mutex_);
+    if (gloo_problem_.empty()) return choice;
+    return {LinkKind::kStore, choice.reason + ", and Gloo could not connect: " + gloo_problem_};
   }
   return choice;
 }
 
-void Links::wait(Marker& marker) const {
-  monitor_->wait("work on its GPU", [&] { return marker.reached(); });
-  if (const std::string error = gpu_link_->error(); !error.empty()) monitor_->blame(error);
+std::int64_t Links::store_requests() const {
+  if (inherited()) return 0;
+  const std::lock_guard lock(mutex_);
+  return requests_to_meet_ + (watchdog_ ? watchdog_->store_requests() : 0);
 }
 
-std::vector<LongMutex*> Links::all_turns() {
-  std::vector<LongMutex*> turns;
-  for (auto& entry : near_turns_) turns.push_back(&entry.second);
-  turns.insert(turns.end(), {&far_turn_, &gpu_turn_});
-  return turns;
+void Links::wait(Marker& marker) {
+  const auto reached = [&] { return marker.reached(); };
+  inherited() ? wait_until(reached) : monitor_.wait_for_gpu(reached);
+}
+
+void Links::queue_receipt(std::uint32_t ticket, const QueuePtr& queue) {
+  const std::shared_ptr<Receipts>& receipts = monitor_.receipts();
+  if (receipts_on_gpu_ == nullptr) {
+    receipts_on_gpu_ = gpu_memory_->expose(receipts, sizeof(Receipts));
+  }
+  const auto offset =
+      reinterpret_cast<char*>(&receipts->slot(ticket)) - reinterpret_cast<char*>(receipts.get());
+  const FlagOp write{FlagOp::Kind::kWrite, receipts_on_gpu_ + offset, ticket};
+  gpu_memory_->sharing().queue_flags({&write, 1}, queue);
+}
+
+void Links::note_use_of_rings(Communicator& user) {
+  constexpr std::size_t kMostKept = 8;
+  const std::lock_guard lock(mutex_);
+  if (!ring_users_.empty() && ring_users_.front() == &user) return;
+  ring_users_.remove(&user);
+  ring_users_.push_front(&user);
+  if (ring_users_.size() <= kMostKept) return;
+  ring_users_.back()->shrink_rings();
+  ring_users_.pop_back();
 }
 
 void Links::check_not_in_call() {
-  for (const LongMutex* turn : all_turns()) turn->check_not_held();
+  const std::lock_guard lock(mutex_);
+  for (const auto& entry : communicators_) entry.second->check_not_in_call();
 }
 
 void Links::leave() {
   const Failure left{Failure::Kind::kOther, fmt::format("{} has shut down", name(self()))};
-  std::vector<std::unique_lock<LongMutex>> turns;
-  for (LongMutex* turn : all_turns()) {
-    if (turns.emplace_back(*turn, std::try_to_lock)) continue;
-    monitor_->fail(left);  // Another thread is in a call, which this ends.
-    turns.back().lock();
-  }
-  watchdog_.reset();
+  std::vector<Communicator*> all;
+  std::unique_lock lock(mutex_);
+  for (const auto& entry : communicators_) all.push_back(entry.second.get());
+  std::unique_ptr<Watchdog> watchdog = std::move(watchdog_);
+  lock.unlock();
+  for (Communicator* communicator : all) communicator->end_call(left);
+  watchdog.reset();
+  for (Communicator* communicator : all) communicator->say_goodbye();
+  monitor_.close(left);
+
+  // Another thread may have begun a call meanwhile, which has now failed.
+  all.clear();
+  lock.lock();
+  for (const auto& entry : communicators_) all.push_back(entry.second.get());
+  lock.unlock();
+  for (Communicator* communicator : all) communicator->close();
   nccl_.reset();
-  gpu_link_->leave();
-  gloo_->leave();
-  mpi_.reset();
-  store_.reset();
-  neighbours_.reset();
-  monitor_->fail(left);
+  gpu_memory_->leave();
+  doorway_->close();
+  courier_.reset();
+  framework_store_.reset();
 }
 
 }  // namespace shardmesh

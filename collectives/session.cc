@@ -49,11 +49,26 @@ std::unique_ptr<Links> link_by_id(JobOptions options, bool peer_access, Membersh
         fail<CommunicationError>(
             "initialize: {}; and {}. Processes that share a GPU can meet by an id only if all are "
             "on one host, so give a directory",
-            cause.substr(0, cause.rfind(". The job has failed")), error.what());
+            cause.substr(0, cause.rfind(". Calls among these ranks")), error.what());
       }
     };
     return std::make_unique<Links>(options, join(options, peer_access));
   }
+}
+
+/// Lets the work of healthy communicators end. Returns a failure that no call has thrown.
+std::optional<std::string> finish_all_channels(const Session& session) {
+  Links& links = *session.links();
+  std::optional<std::string> failure = links.monitor().take_unreported_failure();
+  if (links.monitor().is_closed()) return failure;  // A borrowed communicator's work may never end.
+  try {
+    session.finish_work();
+    if (links.gpu_memory().was_captured())
+      links.wait(*backend(Memory::gpu(links.gpu())).all_work());
+  } catch (const std::exception& error) {
+    if (!failure) failure = error.what();
+  }
+  return failure ? failure : links.monitor().take_unreported_failure();
 }
 
 }  // namespace
@@ -105,15 +120,7 @@ std::optional<std::string> Session::end() {
   std::optional<std::string> failure;
   if (Links* links = session->links()) {
     links->check_not_in_call();
-    failure = links->monitor().unreported_failure();
-    try {
-      if (!links->monitor().failed()) session->synchronize();
-      if (!links->monitor().failed() && links->gpu_link().was_captured()) {
-        links->wait(*backend(Memory::gpu(links->gpu())).all_work());
-      }
-    } catch (const std::exception& error) {
-      failure = error.what();
-    }
+    failure = finish_all_channels(*session);
     links->leave();
   }
   Current::get().replace(std::make_shared<const Session>(session->settings(), nullptr));
@@ -139,12 +146,7 @@ GpuSettings Session::settings() const {
 std::string Session::name(std::int32_t process) const { return rank_name(topology_, process); }
 
 Communicator& Session::communicator(const std::vector<std::int32_t>& members) const {
-  // A forked child may have inherited the monitor's lock.
-  if (links_->inherited()) Communicator::refuse_child(*links_);
-  const std::lock_guard lock(mutex_);
-  std::unique_ptr<Communicator>& found = communicators_[members];
-  if (!found) found = std::make_unique<Communicator>(*links_, members);
-  return *found;
+  return links_->communicator(members);
 }
 
 void Session::wait(Marker& marker) const {
@@ -156,16 +158,18 @@ void Session::await_agreement() const {
   if (links_ && !links_->inherited()) links_->monitor().await_agreement();
 }
 
-void Session::synchronize() const {
+void Session::finish_work() const {
   const ProfilerRange range("synchronize");
   await_program_order();
-  const auto finish = [&] {
-    for (Backend* started : started_backends()) {
-      for (const auto& marker : started->own_work()) wait(*marker);
-    }
-    await_agreement();
-  };
-  links_ && !links_->inherited() ? links_->monitor().settle(finish) : finish();
+  for (Backend* started : started_backends()) {
+    for (const auto& marker : started->own_work()) wait(*marker);
+  }
+  await_agreement();
+}
+
+void Session::synchronize() const {
+  finish_work();
+  if (links_ && !links_->inherited()) links_->monitor().report();
 }
 
 }  // namespace shardmesh

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -64,7 +63,7 @@ class Session {
 
   /// Null unless there are several processes.
   Links* links() const { return links_.get(); }
-  /// For two or more ascending `members`, this process among them.
+  /// In this thread's channel, for two or more ascending `members`, this process among them.
   Communicator& communicator(const std::vector<std::int32_t>& members) const;
 
   int num_gpus() const;
@@ -80,9 +79,11 @@ class Session {
 
   /// Waits for a GPU's work; in a job, with the deadline.
   void wait(Marker& marker) const;
-  /// Waits until the peers have been seen to agree with every call so far.
+  /// Waits until the peers have been seen to agree with this channel's calls so far.
   void await_agreement() const;
   /// Both, for all the work that the library has queued.
+  void finish_work() const;
+  /// That, and then throws any failure that this channel's calls have met since they returned.
   void synchronize() const;
 
  private:
@@ -95,7 +96,6 @@ class Session {
   mutable GpuSettings settings_;
   mutable std::unordered_map<Mesh, std::shared_ptr<const BoundMesh>> meshes_;
   mutable std::int64_t bound_positions_ = 0;
-  mutable std::map<std::vector<std::int32_t>, std::unique_ptr<Communicator>> communicators_;
 };
 
 }  // namespace shardmesh

@@ -51,7 +51,8 @@ class DeviceError : public Error {
   using Error::Error;
 };
 
-/// The job has failed: later calls that communicate fail at once, until it is started afresh.
+/// A call between processes has failed. Later calls of the same processes, in the same channel,
+/// fail at once until the job is started afresh.
 class CommunicationError : public Error {
  public:
   using Error::Error;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <thread>
+#include <utility>
 
 namespace shardmesh {
 namespace {
@@ -17,11 +18,18 @@ void check_interrupt() {
   if (const auto check = interrupt_check.load()) check();
 }
 
+double Stopwatch::read(double slept) {
+  constexpr double kLongestGap = 0.2;
+  const Clock::time_point now = Clock::now();
+  const std::chrono::duration<double> gap = now - std::exchange(last_, now);
+  return seconds_ += std::min(gap.count(), slept + kLongestGap);
+}
+
 void wait_until(const std::function<bool()>& done) {
   using std::chrono::microseconds;
   constexpr microseconds kSpin(20);
   constexpr microseconds kYield(20'000);
-  constexpr microseconds kLongestSleep(1'000);
+  constexpr microseconds kLongestSleep(20'000);
   constexpr microseconds kInterruptPeriod(50'000);
 
   if (done()) return;

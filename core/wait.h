@@ -11,6 +11,18 @@ using Clock = std::chrono::steady_clock;
 /// sleeps for a small share of the time already spent.
 void wait_until(const std::function<bool()>& done);
 
+/// Times a wait that polls. A gap between two readings counts for little, so a process that was
+/// suspended does not wake to find its deadlines past.
+class Stopwatch {
+ public:
+  /// Seconds so far. `slept` is how long the caller meant to be away since its last reading.
+  double read(double slept = 0);
+
+ private:
+  Clock::time_point last_ = Clock::now();
+  double seconds_ = 0;
+};
+
 /// Sets a function that every wait calls about 20 times a second. It throws to interrupt the wait;
 /// the Python module uses it for Ctrl-C. Null removes it.
 void set_interrupt_check(void (*check)());

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "shardmesh/collectives/channel.h"
 #include "shardmesh/collectives/job_options.h"
 #include "shardmesh/mesh/mesh.h"
 #include "shardmesh/plan/placement.h"

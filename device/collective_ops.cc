@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <numeric>
 
+#include "shardmesh/collectives/communicator.h"
 #include "shardmesh/collectives/session.h"
 #include "shardmesh/core/contains.h"
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/hash.h"
 #include "shardmesh/core/text.h"
 #include "shardmesh/device/exec/request.h"
+#include "shardmesh/device/worker.h"
 #include "shardmesh/layout/partition.h"
 #include "shardmesh/mesh/mesh_text.h"
 
@@ -184,6 +187,12 @@ class Collective {
   std::optional<Disguise> to_;
 };
 
+/// `Device::synchronize`, but for failures of other groups, which are not a barrier's concern.
+void finish_work() {
+  Worker::synchronize_all();
+  Session::current()->finish_work();
+}
+
 }  // namespace
 
 DTensor all_reduce(const DTensor& tensor, const Axes& axes, std::optional<Reduction> reduction,
@@ -232,8 +241,18 @@ DTensor permute(const DTensor& tensor, const Axes& axes, const Dims& targets,
 }
 
 // An all-gather of one byte from each device.
+void barrier() {
+  finish_work();
+  const auto session = Session::current();
+  if (session->links() == nullptr) return;
+  const std::vector<std::int32_t> everyone = session->links()->everyone();
+  const auto call = std::make_shared<const Operation>(
+      Operation{Hasher().add_text("barrier").value(), everyone, "barrier of all processes"});
+  session->communicator(everyone).consult(call, "", [](const auto&) { return ""; });
+}
+
 void barrier(const Mesh& mesh, const Axes& axes, Device& device) {
-  Device::synchronize();
+  finish_work();
   if (mesh.axes().empty() && axes.empty()) return;
   const Axes over = axes.empty() ? mesh.dim_names() : axes;
   const Layout bytes({Split{over}}, mesh);
@@ -241,7 +260,7 @@ void barrier(const Mesh& mesh, const Axes& axes, Device& device) {
   Collective collective("barrier", tokens, over);
   collective.gather();
   collective.run({}, device);
-  Device::synchronize();
+  finish_work();
 }
 
 }  // namespace shardmesh

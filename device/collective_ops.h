@@ -45,4 +45,7 @@ DTensor permute(const DTensor& tensor, const Axes& axes, const Dims& targets,
 /// No axes means all.
 void barrier(const Mesh& mesh, const Axes& axes = {}, Device& device = default_device());
 
+/// The same for every process of the session, in joined jobs too.
+void barrier();
+
 }  // namespace shardmesh

@@ -18,7 +18,8 @@ Counters named_counters(const DeviceStats& stats) {
                        {"bytes_in_use", stats.allocator.bytes_in_use},
                        {"peak_bytes_in_use", stats.allocator.peak_bytes_in_use},
                        {"bytes_cached", stats.allocator.bytes_cached},
-                       {"gpu_mappings", stats.gpu_mappings}};
+                       {"gpu_mappings", stats.gpu_mappings},
+                       {"store_requests", stats.store_requests}};
   for (const auto& [link, bytes] : stats.bytes_by_link)
     counters.emplace_back("bytes_by_" + link, bytes);
   return counters;

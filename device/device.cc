@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/device/exec/borrowed.h"
 #include "shardmesh/device/exec/own_gpus.h"
 #include "shardmesh/device/exec/plan_cache.h"
 #include "shardmesh/device/exec/run.h"
@@ -64,18 +65,21 @@ std::vector<DTensor> Device::run(std::string_view operation, std::span<const Req
   }
   const Queues queues(operation, options.streams, executable->memories());
   refuse_capture(operation, queues);
+  check_borrowed(*executable, requests);
   Buffer::collect();
 
   std::vector<DTensor> results;
-  executable->or_fail([&] {
-    Binding binding(*executable, requests, *resources_, queues, results);
+  std::optional<Binding> binding;
+  const auto bind = [&]() -> Binding& {
+    binding.emplace(*executable, requests, *resources_, queues, results);
     if (fresh) {
-      fresh->compile(binding);
+      fresh->compile(*binding);
       plans_->insert(query, fresh);
     }
-    binding.use(queues);
-    shardmesh::run(*executable, binding, *resources_, queues);
-  });
+    binding->use(queues);
+    return *binding;
+  };
+  shardmesh::run(*executable, std::ref(bind), *resources_, queues);
   return results;
 }
 
@@ -205,7 +209,10 @@ DeviceStats Device::stats() const {
         bytes_carried(static_cast<LinkKind>(kind));
   }
   const auto session = Session::current();
-  if (const Links* links = session->links()) stats.gpu_mappings = links->gpu_link().num_mappings();
+  if (const Links* links = session->links()) {
+    stats.gpu_mappings = links->gpu_memory().num_mappings();
+    stats.store_requests = links->store_requests();
+  }
   plans_->add_stats(stats);
   return stats;
 }

@@ -42,7 +42,8 @@ struct DeviceStats {
 
   /// The bytes sent over each kind of link, by the names that `links()` gives.
   std::map<std::string, std::int64_t> bytes_by_link;
-  std::int64_t gpu_mappings = 0;  ///< Other processes' allocations that are mapped here.
+  std::int64_t gpu_mappings = 0;    ///< Other processes' allocations that are mapped here.
+  std::int64_t store_requests = 0;  ///< The reads and writes that started the job, and watch it.
 };
 
 }  // namespace shardmesh

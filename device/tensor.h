@@ -6,6 +6,7 @@
 
 #include "shardmesh/core/shape.h"
 #include "shardmesh/runtime/memory.h"
+#include "shardmesh/runtime/tether.h"
 
 namespace shardmesh {
 
@@ -38,12 +39,15 @@ class Tensor {
   /// Empty strides mean row-major. Throws InvalidArgument.
   Tensor(void* data, DType dtype, TensorForm form, std::shared_ptr<const void> owner = nullptr,
          Stream stream = {});
+  /// For memory that its owner may free or move: any later use then throws InvalidArgument. Call it
+  /// before the tensor is used or copied.
+  void set_tether(Tether tether);
   /// Views part of a buffer; unchecked.
   Tensor(std::shared_ptr<Buffer> buffer, void* data, DType dtype, TensorForm form,
          std::int32_t device_index);
 
   /// The element at index 0. Use it on a stream only after `lend_to`.
-  void* data() const { return data_; }
+  void* data() const;
   DType dtype() const { return dtype_; }
   const TensorForm& form() const { return form_; }
   const Dims& shape() const { return form_.shape; }

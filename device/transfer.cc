@@ -1,6 +1,9 @@
 #include "shardmesh/device/transfer.h"
 
+#include <algorithm>
+
 #include "shardmesh/core/fail.h"
+#include "shardmesh/device/exec/borrowed.h"
 #include "shardmesh/device/exec/own_gpus.h"
 #include "shardmesh/device/exec/run.h"
 #include "shardmesh/runtime/buffer.h"
@@ -18,6 +21,8 @@ struct Transfer::State {
   std::shared_ptr<Resources> resources;
   std::unique_ptr<Executable> executable;
   std::optional<Binding> binding;
+  std::vector<Request> requests;
+  std::vector<Tether> tethers;  // Side by side, which is quicker than a visit to each buffer.
 
   LongMutex mutex;
   // As of the last ordinary run.
@@ -30,9 +35,17 @@ Transfer::Transfer(std::vector<DTensor> sources, std::vector<DTensor> destinatio
     : state_(std::make_unique<State>()) {
   State& s = *state_;
   s.sources = std::move(sources);
+  s.destinations = std::move(destinations);
   s.resources = device.resources();
-  const std::vector<Request> requests =
-      requests_for_destinations(kOperation, s.sources, destinations, std::nullopt);
+  s.requests = requests_for_destinations(kOperation, s.sources, s.destinations, std::nullopt);
+  for (const auto* tensors : {&s.sources, &s.destinations}) {
+    for (const DTensor& tensor : *tensors) {
+      for (const DTensor::Storage& storage : tensor.storage()) {
+        if (storage.buffer->tether()) s.tethers.push_back(storage.buffer->tether());
+      }
+    }
+  }
+  const std::vector<Request>& requests = s.requests;
   const auto session = Session::current();
   s.executable = std::make_unique<Executable>(
       session, std::string(kOperation), requests,
@@ -41,7 +54,8 @@ Transfer::Transfer(std::vector<DTensor> sources, std::vector<DTensor> destinatio
   Buffer::collect();
   s.executable->or_fail([&] {
     const Queues queues(kOperation, {}, s.executable->memories());
-    s.binding.emplace(*s.executable, requests, *s.resources, queues, s.destinations);
+    std::vector<DTensor> results;
+    s.binding.emplace(*s.executable, requests, *s.resources, queues, results);
     s.executable->compile(*s.binding);
   });
 }
@@ -61,7 +75,8 @@ void Transfer::run(const Streams& streams) {
         "Transfer: only a transfer among GPUs that has already run once can be captured in a CUDA "
         "graph");
   }
-  s.executable->or_fail([&] {
+  if (!std::ranges::all_of(s.tethers, &Tether::holds)) check_borrowed(*s.executable, s.requests);
+  const auto bind = [&]() -> Binding& {
     // A repeated run need not visit thousands of buffers to learn that nothing has changed.
     if (capturing) {
       s.binding->use(queues);
@@ -70,8 +85,9 @@ void Transfer::run(const Streams& streams) {
       s.binding->use(queues);
       s.queues = queues;
     }
-    shardmesh::run(*s.executable, *s.binding, *s.resources, queues);
-  });
+    return *s.binding;
+  };
+  shardmesh::run(*s.executable, std::ref(bind), *s.resources, queues);
 }
 
 std::int64_t Transfer::scratch_bytes() const {

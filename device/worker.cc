@@ -1,13 +1,14 @@
 #include "shardmesh/device/worker.h"
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdlib>
 #include <deque>
 #include <map>
-#include <set>
 #include <thread>
 
+#include "shardmesh/collectives/channel.h"
 #include "shardmesh/collectives/program_order.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/fork.h"
@@ -27,6 +28,7 @@ struct Worker::State {
     std::function<Tensors()> run;
     std::promise<Tensors> result;
     std::int64_t ticket;  // 0 in free order.
+    const std::string* channel = &current_channel();
   };
 
   /// What all the workers of this process share.
@@ -34,14 +36,14 @@ struct Worker::State {
     std::atomic<std::int64_t> unfinished{0};
     std::mutex mutex;
     std::int64_t last_ticket = 0;
-    std::set<std::int64_t> open_tickets;
+    std::map<std::int64_t, const std::string*> open_tickets;  // With their channels.
     std::vector<std::weak_ptr<State>> in_program_order;
 
     std::int64_t open(Order order) {
       ++unfinished;
       if (order == Order::kFree) return 0;
       const std::lock_guard lock(mutex);
-      open_tickets.insert(++last_ticket);
+      open_tickets[++last_ticket] = &current_channel();
       return last_ticket;
     }
 
@@ -104,6 +106,7 @@ struct Worker::State {
   /// Holds no lock, since dropping a task may run the deleters of its tensors' owners.
   static std::exception_ptr perform(Task task) {
     try {
+      const Channel channel(*task.channel);
       task.result.set_value(task.run());
       return nullptr;
     } catch (...) {
@@ -193,7 +196,8 @@ void Worker::await_turn() {
   wait_until([&] {
     const std::lock_guard lock(registry.mutex);
     if (own == 0) own = registry.last_ticket + 1;
-    return registry.open_tickets.empty() || *registry.open_tickets.begin() >= own;
+    return std::none_of(registry.open_tickets.begin(), registry.open_tickets.lower_bound(own),
+                        [](const auto& open) { return *open.second == current_channel(); });
   });
 }
 

@@ -39,7 +39,7 @@ class Worker {
 
   enum class Order : std::uint8_t {
     kFree,     ///< For tasks that send nothing.
-    kProgram,  ///< Calls that communicate, on any thread, come after the tasks submitted before.
+    kProgram,  ///< Calls that communicate come after the tasks submitted before in their channel.
   };
 
   /// `submit` waits while `limit` tasks are unfinished; 0 means no limit.

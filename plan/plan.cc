@@ -46,9 +46,17 @@ std::int64_t native_parts(const Move& move, CollectiveKind kind, const PlanOptio
 
 }  // namespace
 
+void name_tensors(PlanOptions& options, std::vector<std::string> names) {
+  if (names.empty()) return;
+  Hasher hasher;
+  for (const std::string& name : names) hasher.add_text(name);
+  options.label = hasher.value();
+  options.names = std::make_shared<const std::vector<std::string>>(std::move(names));
+}
+
 Plan::Plan(const std::vector<Move>& moves, const PlanOptions& options, std::string_view operation)
     : options_(options) {
-  std::int64_t cap = options.max_scratch.value_or(kDefaultMaxScratch);
+  const std::int64_t cap = options.max_scratch.value_or(kDefaultMaxScratch);
   if (cap < 0) fail("{}: max_scratch is {}; give a number of bytes, 0 or more", operation, cap);
   std::vector<StagingBound> bounds = share_moves(moves, operation);
   ranks_ = all_ranks(moves_);
@@ -63,12 +71,15 @@ Plan::Plan(const std::vector<Move>& moves, const PlanOptions& options, std::stri
                                   [](const Rank& r) { return r.kind == DeviceKind::kGpu; });
   const bool all_gpus = gpus == std::ssize(ranks_);
   // Between one process's CPU and another's GPU, a message is staged in both kinds of memory.
-  if (gpus > 0 && !all_gpus && ranks_.front().process != ranks_.back().process) cap /= 2;
-  try {
-    rounds_ = Rounds(bounds, cap, all_gpus);
-  } catch (const InvalidArgument& error) {
-    fail("{}: {}", operation, error.what());
+  const std::int64_t copies =
+      gpus > 0 && !all_gpus && ranks_.front().process != ranks_.back().process ? 2 : 1;
+  if (const double least = Rounds::least_cap(bounds); static_cast<double>(cap / copies) < least) {
+    fail(
+        "{}: max_scratch is {} bytes, too few to stage an element for each peer; give at least "
+        "{:.0f}",
+        operation, cap, least * static_cast<double>(copies));
   }
+  rounds_ = Rounds(bounds, cap / copies, all_gpus);
   fingerprint_ = Hasher()
                      .add(fingerprint_)
                      .add(options.max_scratch.value_or(-1))

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,9 +26,17 @@ struct PlanOptions {
   /// Goes into the fingerprint only: anything else that ranks must agree on, such as a hash of the
   /// tensors' names.
   std::uint64_t label = 0;
+  /// The tensors' names, which `label` must cover. Only the error for ranks that differ reads them.
+  std::shared_ptr<const std::vector<std::string>> names;
 
-  bool operator==(const PlanOptions&) const = default;
+  bool operator==(const PlanOptions& other) const {
+    return max_scratch == other.max_scratch && native_collectives == other.native_collectives &&
+           fast_reductions == other.fast_reductions && label == other.label;
+  }
 };
+
+/// Sets `label` and `names`, so that ranks disagree if their names do. With none it does nothing.
+void name_tensors(PlanOptions& options, std::vector<std::string> names);
 
 /// How a batch of tensors moves: the part that all ranks share. A rank's own part is a Schedule.
 /// Needs no device, and owns only its description. Immutable, and safe to share between threads.

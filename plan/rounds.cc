@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shardmesh/core/fail.h"
 #include "shardmesh/plan/tiling.h"
 
 namespace shardmesh {
@@ -90,6 +89,15 @@ StagingBound staging_bound(const Move& move) {
   return bound;
 }
 
+double Rounds::least_cap(std::span<const StagingBound> tensors) {
+  double least = 0;
+  for (const StagingBound& bound : tensors) {
+    least = std::max(least, slack(bound, /*roomy=*/false) +
+                                std::min(bound.bytes, bound.pieces * bound.element_size));
+  }
+  return std::ceil(least);
+}
+
 Rounds::Rounds(std::span<const StagingBound> tensors, std::int64_t cap, bool may_overlap) {
   constexpr std::int64_t kSmallestLane = std::int64_t{1} << 20;
   divide(tensors, real(cap));
@@ -116,13 +124,6 @@ void Rounds::divide(std::span<const StagingBound> tensors, double cap) {
       ++runs_.back().num_tensors;
       used += need;
       continue;
-    }
-    const double least = extra + std::min(bound.bytes, bound.pieces * bound.element_size);
-    if (cap < least) {
-      fail(
-          "max_scratch is {:.0f} bytes, too few to stage an element for each peer; give at least "
-          "{:.0f}",
-          cap, std::ceil(least));
     }
     const auto parts =
         need <= cap ? 1 : static_cast<std::int64_t>(std::ceil(bound.bytes / (cap - extra)));

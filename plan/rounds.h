@@ -36,7 +36,8 @@ struct Share {
 class Rounds {
  public:
   Rounds() = default;
-  /// Throws InvalidArgument if the cap cannot hold one element for each peer.
+  /// What holds one element for each peer, in every tensor. `cap` must be no less.
+  static double least_cap(std::span<const StagingBound> tensors);
   Rounds(std::span<const StagingBound> tensors, std::int64_t cap, bool may_overlap);
 
   std::int64_t size() const { return size_; }

@@ -1,6 +1,9 @@
 // The passage of arrays to and from other libraries.
 
 #include <pybind11/numpy.h>
+
+#include <algorithm>
+
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/device.h"
 #include "shardmesh/device/dlpack.h"
@@ -43,7 +46,31 @@ Tensor from_numpy(const py::array& array) {
   const DType dtype = to_dtype(array.dtype());
   for (py::ssize_t d = 0; d < array.ndim(); ++d)
     form.strides.push_back(array.strides(d) / array.itemsize());
-  return {const_cast<void*>(array.data()), dtype, std::move(form), keep(array)};
+  const auto owner = keep(array);
+  Tensor tensor(const_cast<void*>(array.data()), dtype, std::move(form), owner);
+  // `resize(refcheck=False)` moves the memory of an array that owns it.
+  const void* address = &py::detail::array_proxy(array.ptr())->data;
+  if (array.owndata())
+    tensor.set_tether({static_cast<const void* const*>(address), nullptr, owner});
+  return tensor;
+}
+
+/// PyTorch tells nobody when it frees a storage in place, and asking needs the GIL. So this finds
+/// the address and the size among the first words of its C++ object, whose layout no header here
+/// gives.
+Tether tether_to(const py::object& storage) {
+  const auto number = [&](const char* method) {
+    return storage.attr(method)().cast<std::int64_t>();
+  };
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const auto* first = reinterpret_cast<std::int64_t*>(storage.attr("_cdata").cast<std::intptr_t>());
+  const std::int64_t* last = first + 9;
+  const std::int64_t* address = std::find(first, last, number("data_ptr"));
+  const std::int64_t* bytes = std::find(address, last, number("nbytes"));
+  if (bytes != last) return {reinterpret_cast<const void* const*>(address), bytes, keep(storage)};
+  py::module_::import("warnings")
+      .attr("warn")("shardmesh cannot tell when this version of PyTorch frees a tensor's storage");
+  return {};
 }
 
 }  // namespace
@@ -67,9 +94,11 @@ Tensor to_tensor(py::handle array, const Streams& streams, std::string_view oper
   const auto number = std::max<std::intptr_t>(reinterpret_cast<std::intptr_t>(stream.handle), 1);
   const py::tuple exported =
       helper("export")(array, on_gpu ? std::optional(number) : std::nullopt, operation);
-  return from_capsule(exported[0], stream,
-                      exported[1].cast<bool>() ? Mutability::kFrozen : Mutability::kWritable,
-                      operation);
+  Tensor tensor = from_capsule(
+      exported[0], stream, exported[1].cast<bool>() ? Mutability::kFrozen : Mutability::kWritable,
+      operation);
+  if (!exported[2].is_none()) tensor.set_tether(tether_to(exported[2]));
+  return tensor;
 }
 
 py::object to_numpy(const Tensor& tensor) {

@@ -9,9 +9,15 @@
 namespace shardmesh::python {
 namespace {
 
-void start(double timeout, std::optional<int> rank, std::optional<int> size,
-           const py::object& directory, const py::object& store, const py::object& all_gather,
-           const std::optional<py::bytes>& id, const std::optional<std::string>& job,
+/// For `sm.channel`.
+struct OpenChannel {
+  std::optional<Channel> channel;
+};
+
+void start(double timeout, std::optional<double> liveness, std::optional<int> rank,
+           std::optional<int> size, const py::object& directory, const py::object& store,
+           const py::object& all_gather, const std::optional<py::bytes>& id,
+           const std::optional<std::string>& job,
            const std::optional<std::map<std::string, int>>& jobs,
            const std::optional<std::string>& host, std::optional<int> gpu,
            std::optional<bool> direct) {
@@ -21,17 +27,17 @@ void start(double timeout, std::optional<int> rank, std::optional<int> size,
                      .job = job.value_or(""),
                      .host = host.value_or(""),
                      .gpu = gpu,
-                     .direct = direct};
+                     .direct = direct,
+                     .liveness = liveness};
   if (id) options.unique_id = *id;
   if (jobs) options.jobs = *jobs;
   if (!directory.is_none()) {
     options.directory = py::module_::import("os").attr("fsencode")(directory).cast<std::string>();
   }
-  const py::module_ launch = py::module_::import("shardmesh._launch");
-  if (!store.is_none()) options.store = wrap_torch_store(launch.attr("own_connection")(store));
-  options.launcher_store = [&]() -> std::shared_ptr<Store> {
+  if (!store.is_none()) options.store = wrap_torch_store(store);
+  options.launcher_store = [timeout]() -> std::shared_ptr<Store> {
     const HeldGil gil;
-    return wrap_torch_store(launch.attr("torch_store")(timeout));
+    return wrap_torch_store(py::module_::import("shardmesh._launch").attr("torch_store")(timeout));
   };
   if (!all_gather.is_none()) {
     options.all_gather = [&](const std::string& bytes) {
@@ -89,16 +95,26 @@ Mesh make_mesh(py::handle axes, const std::optional<std::string>& device_type, p
 }  // namespace
 
 void bind_cluster(py::module_& module) {
-  module.def("initialize", &start, "timeout"_a = 300.0, py::kw_only(), "rank"_a = py::none(),
-             "size"_a = py::none(), "directory"_a = py::none(), "store"_a = py::none(),
-             "all_gather"_a = py::none(), "unique_id"_a = py::none(), "job"_a = py::none(),
-             "jobs"_a = py::none(), "host"_a = py::none(), "gpu"_a = py::none(),
-             "direct"_a = py::none(),
+  module.def("initialize", &start, "timeout"_a = 300.0, py::kw_only(), "liveness"_a = py::none(),
+             "rank"_a = py::none(), "size"_a = py::none(), "directory"_a = py::none(),
+             "store"_a = py::none(), "all_gather"_a = py::none(), "unique_id"_a = py::none(),
+             "job"_a = py::none(), "jobs"_a = py::none(), "host"_a = py::none(),
+             "gpu"_a = py::none(), "direct"_a = py::none(),
              "Joins the job's other processes. Under torchrun, mpirun and Slurm it needs no "
-             "arguments. timeout is the seconds that any one wait may take. direct=False keeps "
+             "arguments. timeout is the seconds that any one wait may take, and liveness the "
+             "seconds that a peer may be silent; by default, as long. direct=False keeps "
              "processes of one host from sharing memory.");
   module.def("shutdown", &stop,
              "Leaves the job, so that initialize can start afresh. Also runs at exit.");
+  py::class_<OpenChannel>(module, "Channel", "This thread's channel, until it is closed.")
+      .def(py::init([](const std::string& name) {
+             auto open = std::make_unique<OpenChannel>();
+             open->channel.emplace(name);
+             return open;
+           }),
+           "name"_a)
+      .def("close", [](OpenChannel& self) { self.channel.reset(); });
+  module.def("current_channel", &current_channel, "The name of this thread's channel.");
   module.def("is_initialized", &is_initialized,
              "Whether initialize has been called, and shutdown not since.");
   module.def("client_id", &client_id, "This process's rank in its job.");

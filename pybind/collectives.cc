@@ -1,5 +1,6 @@
 // The collectives over named axes.
 
+#include "shardmesh/core/fail.h"
 #include "shardmesh/device/collective_ops.h"
 #include "shardmesh/pybind/bindings.h"
 
@@ -58,12 +59,14 @@ void bind_collectives(py::module_& module) {
       "targets"_a);
   module.def(
       "barrier",
-      [](const Mesh& mesh, py::handle axes) {
+      [](const std::optional<Mesh>& mesh, py::handle axes) {
         const Axes over = axes.is_none() ? Axes() : to_names(axes, "barrier: axes");
-        without_gil([&] { barrier(mesh, over); });
+        if (!mesh && !axes.is_none()) fail("barrier: axes are given with no mesh; give the mesh");
+        without_gil([&] { mesh ? barrier(*mesh, over) : barrier(); });
       },
-      "mesh"_a, "axes"_a = py::none(),
-      "Waits for the mesh's processes, and for their queued work.");
+      "mesh"_a = py::none(), "axes"_a = py::none(),
+      "Waits for the mesh's processes, and for their queued work. With no mesh, it waits for every "
+      "process, of joined jobs too.");
 }
 
 }  // namespace shardmesh::python

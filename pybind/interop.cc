@@ -122,12 +122,12 @@ void bind_framework_device(py::module_& module) {
       .def(
           "relayout_into",
           [](Device& self, const std::vector<DTensor>& sources, const std::vector<DTensor>& outs,
-             const std::string& label, py::handle stream, py::handle max_scratch) {
+             std::vector<std::string> names, py::handle stream, py::handle max_scratch) {
             RelayoutOptions options = to_relayout_options(py::none(), stream, max_scratch);
-            options.plan.label = label.empty() ? 0 : Hasher().add_text(label).value();
+            name_tensors(options.plan, std::move(names));
             without_gil([&] { self.relayout_into(sources, outs, options); });
           },
-          "sources"_a, "outs"_a, "label"_a, "stream"_a, "max_scratch"_a);
+          "sources"_a, "outs"_a, "names"_a, "stream"_a, "max_scratch"_a);
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
-#include "shardmesh/core/hash.h"
 #include "shardmesh/device/counters.h"
 #include "shardmesh/device/shardmesh.h"
 #include "shardmesh/pybind/bindings.h"
@@ -59,8 +58,11 @@ class Batch {
   }
 
   /// Makes ranks disagree if their dicts' keys do.
-  std::uint64_t label() const {
-    return keys_ ? Hasher().add_text(py::repr(keys_).cast<std::string>()).value() : 0;
+  void name(PlanOptions& options) const {
+    if (!keys_) return;
+    std::vector<std::string> names;
+    for (const py::handle key : keys_) names.push_back(py::repr(key));
+    name_tensors(options, std::move(names));
   }
 
   /// Runs `work` without the GIL. An error in some of a dict's tensors starts with their keys.
@@ -114,7 +116,7 @@ py::object relayout_batch(py::handle tensors, py::handle layout, py::handle dtyp
     if (py::object result = relayout_special(tensors, layout, options)) return result;
   }
   const Batch batch("relayout", tensors);
-  options.plan.label = batch.label();
+  batch.name(options.plan);
   const std::vector<Layout> layouts =
       !out.is_none() && layout.is_none()
           ? std::vector<Layout>()
@@ -165,7 +167,7 @@ void bind_transfer(py::module_& module) {
              const auto outs = batch.match<DTensor>(destinations, "a destination", "a DTensor");
              PlanOptions options =
                  to_plan_options(max_scratch, native_collectives, fast_reductions);
-             options.label = batch.label();
+             batch.name(options);
              return batch.run([&] { return Transfer(batch.tensors, outs, options); });
            }),
            "sources"_a, "destinations"_a, py::kw_only(), "max_scratch"_a = py::none(),

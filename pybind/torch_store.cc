@@ -2,7 +2,9 @@
 
 #include <pybind11/stl.h>
 
-#include "shardmesh/collectives/gloo/gloo_store.h"
+#include "shardmesh/collectives/store/directory_store.h"
+#include "shardmesh/collectives/store/framework_store.h"
+#include "shardmesh/collectives/store/tcp_store.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/pybind/gil.h"
 
@@ -50,10 +52,10 @@ class TorchGloo final : public GlooGroup {
   std::shared_ptr<py::object> group_;
 };
 
-template <class Interface>
-class PythonStore : public Interface {
+class PythonStore final : public FrameworkStore {
  public:
-  explicit PythonStore(py::object store) : store_(keep(std::move(store))) {}
+  explicit PythonStore(const py::object& store)
+      : store_(keep(store)), has_gloo_(launch_module().attr("has_gloo")(store).cast<bool>()) {}
 
   void set(const std::string& key, const std::string& value) override {
     call(kName, [&] { store().attr("set")(full(key), py::bytes(value)); });
@@ -74,19 +76,22 @@ class PythonStore : public Interface {
     call(kName, [&] { store().attr("delete_key")(full(key)); });
   }
 
- protected:
-  const py::object& store() const { return *store_; }
-  static std::string full(const std::string& key) { return "shardmesh." + key; }
+  std::shared_ptr<Store> after_meeting(std::uint64_t session, std::int32_t process) override {
+    using Address = std::optional<std::pair<std::string, int>>;
+    const auto ask = [&](const char* name) { return launch_module().attr(name)(store()); };
+    if (const auto address = call(kName, [&] { return ask("tcp_address").cast<Address>(); })) {
+      return connect_to_tcp_store(address->first, address->second,
+                                  full(fmt::format("{:x}.", session)));
+    }
+    // Such a store only appends, so heartbeats and data would grow its file for ever.
+    if (const auto file = call(kName, [&] { return ask("file_path").cast<std::string>(); });
+        !file.empty()) {
+      return make_passing_directory_store(fmt::format("{}.shardmesh.{:x}", file, session), process);
+    }
+    return call(kName, [&] { return std::make_shared<PythonStore>(ask("own_connection")); });
+  }
 
- private:
-  static constexpr std::string_view kName = "the store";
-
-  std::shared_ptr<py::object> store_;
-};
-
-class TorchStore final : public PythonStore<GlooStore> {
- public:
-  using PythonStore::PythonStore;
+  bool has_gloo() const override { return has_gloo_; }
 
   std::shared_ptr<GlooGroup> connect(const std::string& name, int rank, int size,
                                      double timeout) override {
@@ -95,15 +100,21 @@ class TorchStore final : public PythonStore<GlooStore> {
           launch_module().attr("GlooGroup")(store(), full(name), rank, size, timeout));
     });
   }
+
+ private:
+  static constexpr std::string_view kName = "the store";
+
+  const py::object& store() const { return *store_; }
+  static std::string full(const std::string& key) { return "shardmesh." + key; }
+
+  std::shared_ptr<py::object> store_;
+  bool has_gloo_;
 };
 
 }  // namespace
 
-std::shared_ptr<Store> wrap_torch_store(py::object store) {
-  if (launch_module().attr("has_gloo")(store).cast<bool>()) {
-    return std::make_shared<TorchStore>(std::move(store));
-  }
-  return std::make_shared<PythonStore<Store>>(std::move(store));
+std::shared_ptr<Store> wrap_torch_store(const py::object& store) {
+  return std::make_shared<PythonStore>(store);
 }
 
 }  // namespace shardmesh::python

@@ -9,7 +9,6 @@
 namespace shardmesh::python {
 
 /// For an object with the interface of torch.distributed's stores. Any thread may use the result.
-/// If the object really is one of those, it is a GlooStore.
-std::shared_ptr<Store> wrap_torch_store(pybind11::object store);
+std::shared_ptr<Store> wrap_torch_store(const pybind11::object& store);
 
 }  // namespace shardmesh::python

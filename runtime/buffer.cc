@@ -5,7 +5,7 @@
 #include <list>
 #include <utility>
 
-#include "shardmesh/core/error.h"
+#include "shardmesh/core/fail.h"
 #include "shardmesh/core/per_process.h"
 #include "shardmesh/core/wait.h"
 
@@ -122,7 +122,14 @@ Buffer::~Buffer() {
   yard.occupied = true;
 }
 
+void Buffer::check_tether() const {
+  if (!tether_.holds()) {
+    fail("the memory of a tensor has been freed or moved by its owner; {}", kBorrowAgain);
+  }
+}
+
 void Buffer::use(const QueuePtr& queue, Access access) {
+  check_tether();
   if (!queue) return;
   const std::lock_guard lock(mutex_);
   if (queue->capturing()) {
@@ -154,6 +161,7 @@ void Buffer::use(const QueuePtr& queue, Access access) {
 }
 
 void Buffer::lend(const QueuePtr& queue) {
+  check_tether();
   if (!queue || queue->capturing()) return;
   use(queue, Access::kWrite);
   queue->mark();

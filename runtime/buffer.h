@@ -3,9 +3,11 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <string_view>
 #include <vector>
 
 #include "shardmesh/runtime/backend.h"
+#include "shardmesh/runtime/tether.h"
 
 namespace shardmesh {
 
@@ -27,6 +29,14 @@ class Buffer {
   Memory memory() const { return memory_; }
   /// Null if borrowed or empty.
   void* data() const { return block_.data; }
+
+  static constexpr std::string_view kBorrowAgain =
+      "convert the array again, and make any Transfer anew, while it holds its values";
+  /// Only before the buffer is shared.
+  void set_tether(Tether tether) { tether_ = std::move(tether); }
+  const Tether& tether() const { return tether_; }
+  /// Throws InvalidArgument if the owner has freed or moved the memory. `use` and `lend` call it.
+  void check_tether() const;
 
   /// Call before queueing work on the memory, and call `queue->mark()` after.
   void use(const QueuePtr& queue, Access access);
@@ -60,6 +70,7 @@ class Buffer {
 
   Memory memory_;
   Block block_;
+  Tether tether_;
   std::mutex mutex_;
   QueuePtr writer_;
   std::vector<QueuePtr> readers_;  // Since the last write, on other streams than the writer's.

@@ -71,10 +71,12 @@ class GpuSharing {
   virtual std::shared_ptr<char> expose(void* host, std::int64_t bytes) const = 0;
   virtual void queue_flags(std::span<const FlagOp> ops, const QueuePtr& queue) const = 0;
   /// Queues a kernel that zeroes each `to_clear`, sets each `to_set` to 1, and then looks at each
-  /// `broken`. If one is not 0, it sets them all to 1, and `guard()` too.
-  virtual void gate(std::span<const GateFlags> peers, const QueuePtr& queue) const = 0;
-  /// For `Program::run`.
-  virtual const std::uint32_t* guard() const = 0;
+  /// `broken`. If one is not 0, it sets them all to 1, and `guard` too.
+  virtual void gate(std::span<const GateFlags> peers, std::uint32_t* guard,
+                    const QueuePtr& queue) const = 0;
+  /// A zero in the GPU's memory, for `Program::run`, that lasts as long as this object. Threads
+  /// must take turns.
+  virtual std::uint32_t* new_guard() = 0;
 };
 
 /// Throws Unavailable for a GPU that cannot be used.

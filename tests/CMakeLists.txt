@@ -9,6 +9,7 @@ target_compile_definitions(shardmesh_tests PRIVATE
 # Test code is short-lived, and optimising GoogleTest's macros is slow.
 target_compile_options(shardmesh_tests PRIVATE -O0)
 target_link_libraries(shardmesh_tests PRIVATE
-  shardmesh fmt::fmt GTest::gtest_main nlohmann_json::nlohmann_json)
+  shardmesh fmt::fmt protobuf::libprotobuf-lite GTest::gtest_main nlohmann_json::nlohmann_json)
+target_include_directories(shardmesh_tests SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
 add_test(NAME shardmesh_tests COMMAND shardmesh_tests --gtest_brief=1)
 add_subdirectory(fuzz)

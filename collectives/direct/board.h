@@ -40,10 +40,8 @@ struct Board {
 
   alignas(64) std::atomic<std::uint32_t> broken;
   std::atomic<bool> owner_left;
-  /// How many notices the owner has sent over the socket.
-  alignas(64) std::atomic<std::uint64_t> notices;
   /// Ordinary calls use the first. Each captured Transfer has another.
-  alignas(64) std::array<Slot, 2044> slots;
+  alignas(64) std::array<Slot, 2046> slots;
 };
 
 static_assert(sizeof(Board) == 1 << 16, "It is whole pages on every machine.");

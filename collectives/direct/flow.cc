@@ -115,14 +115,14 @@ std::int64_t Flow::num_customers() const {
 class Flow::Run {
  public:
   Run(const Flow& flow, Neighbours& neighbours, std::span<void* const> bases)
-      : flow_(flow), monitor_(neighbours.monitor()), bases_(bases), left_(flow.size()) {
+      : flow_(flow), standing_(neighbours.standing()), bases_(bases), left_(flow.size()) {
     states_.reserve(flow.lanes_.size());
     for (const Lane& lane : flow.lanes_) states_.push_back({&lane, &neighbours[lane.peer]});
   }
 
   void finish(const std::function<void()>& own_work) {
     try {
-      const auto go_on = [&] { monitor_.wait(awaited().awaited, [&] { return step(); }); };
+      const auto go_on = [&] { standing_.wait(awaited().awaited, [&] { return step(); }); };
       while (!std::ranges::all_of(states_, is_served)) go_on();
       own_work();
       while (left_ > 0) go_on();
@@ -336,12 +336,12 @@ class Flow::Run {
       if (!straight) run_part(intake, part, pointers, flow_.bytes_written_);
     });
     if (const Neighbour* peer = unreadable) {
-      monitor_.blame(fmt::format("the memory of {} could no longer be read", peer->name));
+      standing_.blame(fmt::format("the memory of {} could no longer be read", peer->name));
     }
   }
 
   const Flow& flow_;
-  Monitor& monitor_;
+  Standing& standing_;
   std::span<void* const> bases_;
   std::size_t left_;  // Offers and intakes.
   std::vector<State> states_;

@@ -65,8 +65,7 @@ Exports::ByStart::iterator Exports::drop(ByStart::iterator entry) {
 
 void Exports::sweep() {
   for (auto entry = by_start_.begin(); entry != by_start_.end();) {
-    const bool freed = sharing_.find(entry->first).id != entry->second->allocation.id;
-    entry = freed ? drop(entry) : std::next(entry);
+    entry = is_alive(*entry->second) ? std::next(entry) : drop(entry);
   }
 }
 

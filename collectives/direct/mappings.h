@@ -48,6 +48,11 @@ class Exports {
   /// Appends the exports that cover some bytes. Returns false, and appends none, if they cannot be
   /// exported.
   bool cover(std::uintptr_t start, std::int64_t bytes, std::vector<ExportPtr>& out);
+  bool is_mapped(std::uintptr_t address) const { return sharing_.find(address).id != 0; }
+  /// Whether it has not been freed, even if other memory now has its address.
+  bool is_alive(const Export& shared) const {
+    return !shared.dropped && sharing_.find(shared.allocation.start).id == shared.allocation.id;
+  }
   /// Drops the exports whose memory has been freed, which no allocator reports.
   void sweep();
   /// Drops those unused for longest, if there are too many.

@@ -1,14 +1,14 @@
 #include "shardmesh/collectives/direct/neighbours.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
 #include <deque>
-#include <list>
+#include <set>
 
-#include "shardmesh/collectives/direct/in_place.h"
 #include "shardmesh/collectives/direct/whereabouts.h"
-#include "shardmesh/core/fail.h"
 
 namespace shardmesh::direct {
 namespace {
@@ -18,12 +18,6 @@ namespace {
 constexpr std::int64_t kBoardsBytes = 2 * sizeof(Board);
 constexpr std::int64_t kStatesBytes = 4096;
 constexpr std::int64_t kRecordsInRing = 4;
-
-/// Goes with the segment from the higher process of a pair to the lower.
-struct Knock {
-  std::uint64_t secret;
-  std::int64_t process;
-};
 
 }  // namespace
 
@@ -37,64 +31,32 @@ std::int64_t segment_bytes(std::size_t neighbours) {
   return kBoardsBytes + kStatesBytes + 2 * kRecordsInRing * largest_record(neighbours);
 }
 
-Neighbours::Neighbours(std::shared_ptr<Monitor> monitor, const LinkMap& map, const Socket& listener,
-                       std::uint64_t secret)
-    : monitor_(std::move(monitor)) {
-  const Topology& topology = monitor_->topology();
-  const std::vector<std::int32_t> wanted = map.neighbours_of(topology.self);
-  largest_record_ = largest_record(wanted.size());
+void Neighbours::open(std::span<const std::int32_t> peers) {
+  if (all_.size() == count_) return;
+  std::set<std::int32_t> missing(peers.begin(), peers.end());
+  std::erase_if(missing, [&](std::int32_t peer) { return all_.contains(peer); });
+  doorway_.open(
+      {standing_.id(), segment_bytes(count_)}, std::vector(missing.begin(), missing.end()),
+      standing_,
+      [&](std::int32_t peer, const Doorway::Passage& passage) { adopt(peer, passage.segment); });
+}
 
-  auto lower = wanted.begin();
-  Socket outgoing;
-  const auto knock = [&] {
-    if (lower == wanted.end() || *lower > topology.self) return false;
-    Socket::Result result = Socket::Result::kDone;
-    if (!outgoing) result = Socket::connect(map.member(*lower).whereabouts.socket, outgoing);
-    if (result == Socket::Result::kDone) {
-      const Descriptor segment = make_segment(segment_bytes(wanted.size()));
-      result = outgoing.send(bytes_of(Knock{secret, topology.self}), segment.get());
-      if (result == Socket::Result::kDone) adopt(*lower++, std::move(outgoing), segment, map);
-    }
-    if (result != Socket::Result::kClosed) return result == Socket::Result::kDone;
-    fail<CommunicationError>(
-        "initialize: {} is on this host but does not answer, so it has probably ended; if it is "
-        "in a sandbox, pass direct=False",
-        rank_name(topology, *lower));
-  };
-  std::list<Socket> incoming;
-  const auto answer = [&](Socket& socket) {
-    std::string message;
-    Descriptor segment;
-    const Socket::Result result = socket.receive(message, segment);
-    Knock heard{};
-    message.copy(reinterpret_cast<char*>(&heard), sizeof(heard));
-    const auto process = static_cast<std::int32_t>(heard.process);
-    if (segment && heard.secret == secret && process > topology.self && !all_.contains(process) &&
-        std::ranges::binary_search(wanted, process)) {
-      adopt(process, std::move(socket), segment, map);
-    }
-    return result != Socket::Result::kLater;
-  };
-  while (all_.size() < wanted.size()) {
-    const auto missing = std::ranges::find_if(wanted, [&](auto p) { return !all_.contains(p); });
-    monitor_->wait(rank_name(topology, *missing) + " to share memory", [&] {
-      if (Socket socket = listener.accept()) incoming.push_back(std::move(socket));
-      const std::size_t before = all_.size();
-      incoming.remove_if(answer);
-      return knock() || all_.size() > before;
-    });
+void Neighbours::shrink() {
+  for (auto& entry : all_) {
+    const Ring& ring = entry.second.out;
+    if (ring.drained()) madvise(ring.data(), ring.capacity(), MADV_REMOVE);
   }
 }
 
-void Neighbours::adopt(std::int32_t process, Socket socket, const Descriptor& segment,
-                       const LinkMap& map) {
-  const std::int32_t self = monitor_->topology().self;
+void Neighbours::adopt(std::int32_t process, const Descriptor& segment) {
+  const std::int32_t self = standing_.self();
   const int own = self < process ? 0 : 1;
   const std::int64_t capacity = kRecordsInRing * largest_record_;
   Neighbour& n = all_[process];
-  n.name = rank_name(monitor_->topology(), process);
+  n.process = process;
+  n.name = standing_.name(process);
   n.awaited = n.name + " on this host";
-  n.pid = socket.peer_pid();
+  n.pid = doorway_.pid(process);
   n.rings = map_segment(segment, kBoardsBytes, kStatesBytes + 2 * capacity);
   const auto ring = [&](int way) {
     return Ring(reinterpret_cast<Ring::State*>(n.rings.get()) + way,
@@ -102,9 +64,8 @@ void Neighbours::adopt(std::int32_t process, Socket socket, const Descriptor& se
   };
   n.out = ring(own);
   n.in = ring(1 - own);
-  n.in.state().reads_in_place = can_read(n.pid, map.member(process).whereabouts.probe);
-  if (!map.may_pool(self, process)) return;
-  n.socket = std::move(socket);
+  n.in.state().reads_in_place = doorway_.reads_in_place(process);
+  if (!doorway_.map().may_pool(self, process)) return;
   const auto board = [&](int way) {
     return std::reinterpret_pointer_cast<Board>(
         map_segment(segment, way * std::int64_t{sizeof(Board)}, sizeof(Board)));
@@ -133,7 +94,7 @@ std::int64_t Neighbours::pull(Neighbour& from, char* data, std::int64_t bytes) c
 
 void Neighbours::write(Neighbour& to, const void* data, std::int64_t bytes) {
   for (std::int64_t at = 0, moved = 0; at < bytes; at += moved) {
-    monitor_->wait(to.awaited, [&] {
+    standing_.wait(to.awaited, [&] {
       moved = push(to, static_cast<const char*>(data) + at, bytes - at);
       return moved > 0;
     });
@@ -142,30 +103,31 @@ void Neighbours::write(Neighbour& to, const void* data, std::int64_t bytes) {
 
 void Neighbours::read(Neighbour& from, void* data, std::int64_t bytes) {
   for (std::int64_t at = 0, moved = 0; at < bytes; at += moved) {
-    monitor_->wait(from.awaited, [&] {
+    standing_.wait(from.awaited, [&] {
       moved = pull(from, static_cast<char*>(data) + at, bytes - at);
       return moved > 0;
     });
   }
 }
 
-void Neighbours::say_call(Neighbour& to, const Operation& operation) {
-  write(to, &operation.fingerprint, sizeof(operation.fingerprint));
+void Neighbours::say_call(Neighbour& to, std::uint64_t fingerprint) {
+  write(to, &fingerprint, sizeof(fingerprint));
 }
 
-void Neighbours::expect_call(Neighbour& from, const Operation& operation,
+void Neighbours::expect_call(Neighbour& from, std::uint64_t fingerprint,
                              const std::function<void()>& meanwhile) {
   std::uint64_t theirs = 0;
-  monitor_->wait(from.awaited, [&] {
+  doorway_.wait_for(from.process, standing_, [&] {
     if (meanwhile) meanwhile();
     return pull(from, reinterpret_cast<char*>(&theirs), sizeof(theirs)) > 0;
   });
-  if (theirs != operation.fingerprint) monitor_->disagree(operation, from.name);
+  if (theirs != fingerprint) standing_.disagree(from.process);
 }
 
-void Neighbours::greet(const Operation& operation, std::span<const std::int32_t> peers) {
-  for (const std::int32_t peer : peers) say_call(all_.at(peer), operation);
-  for (const std::int32_t peer : peers) expect_call(all_.at(peer), operation);
+void Neighbours::greet(std::uint64_t fingerprint, std::span<const std::int32_t> peers) {
+  open(peers);
+  for (const std::int32_t peer : peers) say_call(all_.at(peer), fingerprint);
+  for (const std::int32_t peer : peers) expect_call(all_.at(peer), fingerprint);
 }
 
 void Neighbours::exchange(std::span<const Wire> sends, std::span<const Wire> receives) {
@@ -177,8 +139,11 @@ void Neighbours::exchange(std::span<const Wire> sends, std::span<const Wire> rec
       lanes[{wire.peer, sent}].emplace_back(static_cast<char*>(wire.data), wire.bytes);
     }
   }
+  std::vector<std::int32_t> peers;
+  for (const auto& lane : lanes) peers.push_back(lane.first.first);
+  open(peers);
   while (!lanes.empty()) {
-    monitor_->wait(all_.at(lanes.begin()->first.first).awaited, [&] {
+    standing_.wait(all_.at(lanes.begin()->first.first).awaited, [&] {
       bool moved = false;
       for (auto& [lane, messages] : lanes) {
         Neighbour& peer = all_.at(lane.first);

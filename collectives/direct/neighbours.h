@@ -6,21 +6,20 @@
 #include <string>
 
 #include "shardmesh/collectives/direct/board.h"
+#include "shardmesh/collectives/direct/doorway.h"
 #include "shardmesh/collectives/direct/ring.h"
-#include "shardmesh/collectives/direct/socket.h"
-#include "shardmesh/collectives/health/monitor.h"
-#include "shardmesh/collectives/link_map.h"
 
 namespace shardmesh::direct {
 
-/// The largest record between two processes that each have this many neighbours. A process's rings
-/// take about 16 MiB in all, once they have been used.
+/// The largest record between two members of a communicator that each have this many neighbours in
+/// it. A process's rings for it take about 16 MiB in all, once they have been used.
 std::int64_t largest_record(std::size_t neighbours);
 /// The size of the segment that such a pair shares.
 std::int64_t segment_bytes(std::size_t neighbours);
 
-/// What this process shares with one other.
+/// What this process shares with one other, for one communicator.
 struct Neighbour {
+  std::int32_t process = 0;
   std::string name;     ///< "rank 2".
   std::string awaited;  ///< For a timeout's message.
   pid_t pid = 0;
@@ -29,42 +28,47 @@ struct Neighbour {
   Ring in;
 
   // Only where their GPUs may share a pool.
-  Socket socket;
   std::shared_ptr<Board> lent;      ///< With this process as the owner of the memory.
   std::shared_ptr<Board> borrowed;  ///< With this process as the launcher.
 };
 
-/// The link to the processes that share host memory with this one. Calls that have no neighbour in
-/// common may run at once.
+/// A communicator's link to the members that share host memory with this process.
 class Neighbours final : public HostLink {
  public:
-  /// Returns when this process has a segment with each. They prove themselves with `secret`.
-  Neighbours(std::shared_ptr<Monitor> monitor, const LinkMap& map, const Socket& listener,
-             std::uint64_t secret);
+  /// `count` is how many there are.
+  Neighbours(Standing& standing, Doorway& doorway, std::size_t count)
+      : standing_(standing), doorway_(doorway), count_(count) {}
 
-  Monitor& monitor() const { return *monitor_; }
+  Standing& standing() const { return standing_; }
+  /// Gets a segment with those of `peers` that have none. Each of them must ask for this process.
+  void open(std::span<const std::int32_t> peers);
+  /// One that is open.
   Neighbour& operator[](std::int32_t process) { return all_.at(process); }
-  std::map<std::int32_t, Neighbour>& all() { return all_; }
+  /// Gives back the memory of the outgoing rings that are empty. They stay usable.
+  void shrink();
+  void close() { all_.clear(); }
 
-  void greet(const Operation& operation, std::span<const std::int32_t> peers) override;
+  void greet(std::uint64_t fingerprint, std::span<const std::int32_t> peers) override;
   void exchange(std::span<const Wire> sends, std::span<const Wire> receives) override;
 
   /// The two halves of a greeting. `meanwhile` is called while the second waits.
-  void say_call(Neighbour& to, const Operation& operation);
-  void expect_call(Neighbour& from, const Operation& operation,
+  void say_call(Neighbour& to, std::uint64_t fingerprint);
+  void expect_call(Neighbour& from, std::uint64_t fingerprint,
                    const std::function<void()>& meanwhile = nullptr);
   /// `exchange`, for one message.
   void write(Neighbour& to, const void* data, std::int64_t bytes);
   void read(Neighbour& from, void* data, std::int64_t bytes);
 
  private:
-  void adopt(std::int32_t process, Socket socket, const Descriptor& segment, const LinkMap& map);
+  void adopt(std::int32_t process, const Descriptor& segment);
   /// These move one record of a message, and return its size; or 0 if the ring is not ready.
   std::int64_t push(Neighbour& to, const char* data, std::int64_t bytes) const;
   std::int64_t pull(Neighbour& from, char* data, std::int64_t bytes) const;
 
-  std::shared_ptr<Monitor> monitor_;
-  std::int64_t largest_record_;
+  Standing& standing_;
+  Doorway& doorway_;
+  std::size_t count_;
+  std::int64_t largest_record_ = largest_record(count_);
   std::map<std::int32_t, Neighbour> all_;
 };
 

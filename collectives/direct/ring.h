@@ -35,6 +35,8 @@ class Ring {
     return end_ - seen_ > capacity_ ? nullptr : record;
   }
   void commit() { state_->written.store(at_ = end_, std::memory_order_release); }
+  char* data() const { return data_; }
+  std::int64_t capacity() const { return capacity_; }
   bool drained() const { return state_->read.load(std::memory_order_acquire) == at_; }
 
   /// For the reader: the next record, or null if it has not come.

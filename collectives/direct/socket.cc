@@ -72,7 +72,6 @@ Socket Socket::admit(Descriptor connection) {
   if (getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
       peer.uid == geteuid()) {
     admitted.descriptor_ = std::move(connection);
-    admitted.peer_pid_ = peer.pid;
   }
   return admitted;
 }

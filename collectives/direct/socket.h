@@ -45,8 +45,6 @@ class Socket {
   Socket accept() const;
 
   explicit operator bool() const { return static_cast<bool>(descriptor_); }
-  /// 0 if the peer is in a container that this process cannot see into.
-  pid_t peer_pid() const { return peer_pid_; }
 
   /// With a copy of `descriptor`, unless that is negative.
   Result send(std::string_view message, int descriptor = -1) const;
@@ -59,7 +57,6 @@ class Socket {
   static Socket admit(Descriptor connection);
 
   Descriptor descriptor_;
-  pid_t peer_pid_ = 0;
 };
 
 /// For messages that are plain structs.

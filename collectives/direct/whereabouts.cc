@@ -80,7 +80,8 @@ Whereabouts find_whereabouts(std::optional<bool> wanted, Socket& listener) {
       .gpu_container = identity_of("/proc/self/ns/pid") + identity_of("/proc/self/ns/ipc") +
                        identity_of("/dev/shm"),
       .socket = fmt::format("shardmesh.{:08x}{:08x}", random(), random()),
-      .probe = reinterpret_cast<std::uintptr_t>(&kProbe)};
+      .probe = reinterpret_cast<std::uintptr_t>(&kProbe),
+      .pid = getpid()};
   try {
     if (found.kernel.empty()) throw CommunicationError("/proc does not say which machine this is");
     try_sharing(found.socket, listener);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardmesh/collectives/background.h"
+#include "shardmesh/collectives/health/monitor.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
 
@@ -16,13 +17,11 @@ int rank_in(const std::vector<std::int32_t>& members, std::int32_t process) {
 /// Gloo's waits cannot be interrupted, so they run on another thread while the caller watches.
 class GlooLink final : public HostLink {
  public:
-  GlooLink(std::shared_ptr<Monitor> monitor, std::vector<std::int32_t> members,
-           std::shared_ptr<GlooGroup> group)
-      : monitor_(std::move(monitor)), members_(std::move(members)), group_(std::move(group)) {}
+  GlooLink(Standing& standing, std::shared_ptr<GlooGroup> group)
+      : standing_(standing), group_(std::move(group)) {}
 
-  void greet(const Operation& operation, std::span<const std::int32_t> peers) override {
-    const auto heard =
-        std::make_shared<std::vector<std::uint64_t>>(peers.size() + 1, operation.fingerprint);
+  void greet(std::uint64_t fingerprint, std::span<const std::int32_t> peers) override {
+    const auto heard = std::make_shared<std::vector<std::uint64_t>>(peers.size() + 1, fingerprint);
     std::vector<Wire> sends;
     std::vector<Wire> receives;
     for (std::size_t p = 0; p < peers.size(); ++p) {
@@ -31,8 +30,7 @@ class GlooLink final : public HostLink {
     }
     pass(sends, receives, heard);
     for (std::size_t p = 0; p < peers.size(); ++p) {
-      if ((*heard)[p] == operation.fingerprint) continue;
-      monitor_->disagree(operation, rank_name(monitor_->topology(), peers[p]));
+      if ((*heard)[p] != fingerprint) standing_.disagree(peers[p]);
     }
   }
 
@@ -44,7 +42,8 @@ class GlooLink final : public HostLink {
   std::vector<GlooGroup::Message> messages(std::span<const Wire> wires) const {
     std::vector<GlooGroup::Message> all;
     for (const Wire& wire : wires) {
-      if (wire.bytes > 0) all.push_back({rank_in(members_, wire.peer), wire.data, wire.bytes});
+      if (wire.bytes > 0)
+        all.push_back({rank_in(standing_.members(), wire.peer), wire.data, wire.bytes});
     }
     return all;
   }
@@ -56,7 +55,7 @@ class GlooLink final : public HostLink {
           group->exchange(out, in);
         });
     try {
-      monitor_->wait("data from Gloo", [&] { return is_ready(passed); });
+      standing_.wait("data from Gloo", [&] { return is_ready(passed); });
     } catch (...) {
       // The thread must not outlive the interpreter that the group may call.
       group_->cancel();
@@ -66,60 +65,37 @@ class GlooLink final : public HostLink {
     try {
       passed.get();
     } catch (const CommunicationError& error) {
-      monitor_->blame(error.what());
+      standing_.blame(error.what());
     }
   }
 
-  std::shared_ptr<Monitor> monitor_;
-  std::vector<std::int32_t> members_;
+  Standing& standing_;
   std::shared_ptr<GlooGroup> group_;
 };
 
 }  // namespace
 
-GlooLinks::GlooLinks(std::shared_ptr<Monitor> monitor, std::shared_ptr<GlooStore> store,
-                     std::uint64_t session)
-    : monitor_(std::move(monitor)), store_(std::move(store)), session_(session) {}
-
-HostLink* GlooLinks::among(const std::vector<std::int32_t>& members, const Vote& vote) {
-  if (const auto found = groups_.find(members); found != groups_.end()) return found->second.get();
+std::unique_ptr<HostLink> connect_gloo(Standing& standing,
+                                       const std::shared_ptr<FrameworkStore>& store,
+                                       std::uint64_t session, std::string& problem) {
   // All have arrived after this, so a connection that takes long is one that cannot be made.
-  monitor_->await_agreement();
+  standing.await_agreement();
   constexpr double kLongestConnection = 30;
   std::future<std::shared_ptr<GlooGroup>> connected = in_background(
-      [store = store_, rank = rank_in(members, monitor_->topology().self),
-       size = static_cast<int>(members.size()),
-       name = fmt::format("gloo.{:x}", Hasher().add(session_).add_all(members).value()),
-       timeout = std::min(monitor_->timeout() / 4, kLongestConnection)] {
+      [store, rank = rank_in(standing.members(), standing.self()),
+       size = static_cast<int>(standing.members().size()),
+       name = fmt::format("gloo.{:x}", Hasher().add(session).add(standing.id()).value()),
+       timeout = std::min(standing.monitor().timeout() / 4, kLongestConnection)] {
         return store->connect(name, rank, size, timeout);
       });
-  monitor_->wait("Gloo to connect the ranks", [&] { return is_ready(connected); });
-  std::shared_ptr<GlooGroup> group;
-  std::string problem;
+  standing.wait(
+      "Gloo to connect the ranks", [&] { return is_ready(connected); }, Standing::Needs::kStore);
   try {
-    group = connected.get();
+    return std::make_unique<GlooLink>(standing, connected.get());
   } catch (const CommunicationError& error) {
     problem = error.what();
+    return nullptr;
   }
-  problem = vote(problem);
-  std::unique_ptr<HostLink>& link = groups_[members];
-  if (problem.empty()) {
-    link = std::make_unique<GlooLink>(monitor_, members, std::move(group));
-  } else {
-    const std::lock_guard lock(mutex_);
-    problem_ = problem;
-  }
-  return link.get();
-}
-
-std::string GlooLinks::problem() const {
-  const std::lock_guard lock(mutex_);
-  return problem_;
-}
-
-void GlooLinks::leave() {
-  groups_.clear();
-  store_ = nullptr;
 }
 
 }  // namespace shardmesh

@@ -3,206 +3,224 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
+#include "shardmesh/collectives/channel.h"
 #include "shardmesh/core/error.h"
 #include "shardmesh/core/wait.h"
 
 namespace shardmesh {
-namespace {
 
-constexpr std::uint64_t kForEver = UINT64_MAX;
+Monitor::Monitor(Topology topology, double timeout, double liveness, bool watched)
+    : topology_(std::move(topology)), timeout_(timeout), liveness_(liveness), watched_(watched) {}
 
-[[noreturn]] void raise(const Failure& failure, std::string_view advice) {
-  const std::string message = fmt::format("{}. {}", failure.message, advice);
-  if (failure.kind == Failure::Kind::kTimeout) throw Timeout(message);
-  if (failure.kind == Failure::Kind::kDisagreement) throw Disagreement(message);
-  throw CommunicationError(message);
-}
-
-[[noreturn]] void raise_for_lost_peer(const Failure& failure) {
-  raise(failure, "Calls that include that rank fail until shutdown() then initialize()");
-}
-
-bool is_engaged(const Standing& standing) {
-  return standing.calls_running > 0 || standing.last_queued > 0;
-}
-
-}  // namespace
-
-std::string rank_name(const Topology& topology, std::int32_t process) {
-  const Client& client = topology.clients.at(process);
-  if (topology.clients.front().job == topology.clients.back().job) {
-    return fmt::format("rank {}", client.task);
-  }
-  return fmt::format("rank {} of job '{}'", client.task, client.job);
-}
-
-Monitor::Monitor(Topology topology, double timeout, bool watched)
-    : topology_(std::move(topology)), timeout_(timeout), watched_(watched) {}
-
-Standing& Monitor::standing(const std::vector<std::int32_t>& members) {
+Standing& Monitor::standing(const std::string& channel, const std::vector<std::int32_t>& members) {
+  const std::uint64_t id = Standing::id_for(channel, members);
   const std::lock_guard lock(mutex_);
-  Standing& standing = standings_.try_emplace(members, Standing{members}).first->second;
+  Standing& made = standings_.try_emplace(id, *this, channel, members).first->second;
+  if (closed_) fail(made, *closed_, /*announce=*/false);
+  if (broken_.contains(id)) fail(made, broken_.at(id), /*announce=*/false);
   for (const auto& [process, failure] : lost_) {
-    if (!standing.failure && std::ranges::binary_search(members, process))
-      standing.failure = failure;
+    if (made.includes(process)) fail(made, failure, /*announce=*/false);
   }
-  return standing;
+  return made;
 }
 
-bool Monitor::failed(const Standing& standing) {
+// A process leaves only once its calls are agreed, so it has not made one that is new here.
+void Monitor::admit(Standing& standing, const Operation& operation) {
+  latest_[standing.channel()] = &standing;
+  if (left_.empty() || standing.failed()) return;
+  const auto gone =
+      std::ranges::find_if(standing.members(), [&](std::int32_t p) { return left_.contains(p); });
+  if (gone == standing.members().end()) return;
+  fail(standing, {Failure::Kind::kOther, fmt::format("{} left the job without calling {}",
+                                                     standing.name(*gone), operation.description)});
+}
+
+std::uint32_t Monitor::queue_call(Standing& standing, bool writes) {
   const std::lock_guard lock(mutex_);
-  return failed_ || standing.failure;
+  retire();
+  ++tickets_;
+  if (!standing.failed()) queued_.push_back({&standing, standing.log_.count(), tickets_, writes});
+  return tickets_;
 }
 
-void Monitor::check(const Standing& standing) {
-  check();
+void Monitor::capture_call(Standing& standing, bool writes) {
   const std::lock_guard lock(mutex_);
-  if (standing.failure) raise_for_lost_peer(*standing.failure);
+  standing.has_graph_ = true;
+  standing.graph_writes_ = standing.graph_writes_ || writes;
 }
 
-void Monitor::begin_call(Standing& standing, const OperationPtr& operation, bool confirmed) {
-  check();
+bool Monitor::gpu_is_idle() {
   const std::lock_guard lock(mutex_);
-  if (standing.failure) raise_for_lost_peer(*standing.failure);
-  ++standing.calls_running;
-  if (!watched_ || !operation) return;
-  new_calls_.push_back(operation);
-  ++num_calls_;
-  if (!confirmed) num_to_agree_ = num_calls_;
+  return std::ranges::all_of(queued_,
+                             [&](const auto& call) { return receipts_->has(call.ticket); });
 }
 
-void Monitor::end_call(Standing& standing, Leaves leaves) {
-  const std::lock_guard lock(mutex_);
-  --standing.calls_running;
-  if (leaves == Leaves::kNothing || standing.last_queued == kForEver) return;
-  standing.last_queued = leaves == Leaves::kGraph ? kForEver : ++num_queued_;
+// A peer that gives up ends the stream's waits too, so the receipt alone proves nothing.
+bool Monitor::is_over(const QueuedCall& call) const {
+  const Standing& standing = *call.standing;
+  return standing.log_.agreed() >= call.number && receipts_->has(call.ticket) &&
+         standing.hooks_.called_off().empty();
 }
 
-void Monitor::settle(const std::function<void()>& finish) {
-  std::unique_lock lock(mutex_);
-  const std::uint64_t queued = num_queued_;
-  lock.unlock();
-  finish();
-  lock.lock();
-  for (auto& entry : standings_) {
-    if (entry.second.last_queued <= queued) entry.second.last_queued = 0;
-  }
+void Monitor::retire() {
+  while (!queued_.empty() && is_over(queued_.front())) queued_.pop_front();
 }
 
-bool Monitor::is_engaged_with(const std::vector<std::int32_t>& processes) {
-  const std::lock_guard lock(mutex_);
-  return std::ranges::any_of(standings_, [&](const auto& entry) {
-    return is_engaged(entry.second) && std::ranges::all_of(processes, [&](std::int32_t process) {
-             return std::ranges::binary_search(entry.first, process);
-           });
+bool Monitor::has_work_on_gpu(const Standing& standing) const {
+  return !standing.failed() &&
+         (standing.has_graph_ ||
+          std::ranges::find(queued_, &standing, &QueuedCall::standing) != queued_.end());
+}
+
+std::string Monitor::gpu_error(const Standing& standing) const {
+  if (!has_work_on_gpu(standing)) return "";
+  const std::string error = standing.hooks_.called_off();
+  const bool unfinished = std::ranges::any_of(queued_, [&](const QueuedCall& call) {
+    return call.standing == &standing && !receipts_->has(call.ticket);
   });
+  return error.empty() && (unfinished || standing.has_graph_) ? standing.hooks_.stuck() : error;
 }
 
-void Monitor::lose(std::int32_t process, const Failure& failure) {
-  bool engaged = false;
-  {
-    const std::lock_guard lock(mutex_);
-    lost_.try_emplace(process, failure);
-    for (auto& [members, standing] : standings_) {
-      if (!std::ranges::binary_search(members, process)) continue;
-      if (!standing.failure) standing.failure = failure;
-      engaged = engaged || is_engaged(standing);
+void Monitor::fail(Standing& standing, Failure failure, bool announce) {
+  if (standing.failed()) return;
+  bool called_off = standing.has_graph_;
+  bool spoilt = standing.graph_writes_;
+  std::vector<Standing*> tainted;
+  for (const QueuedCall& call : queued_) {
+    if (call.standing != &standing) {
+      if (spoilt && (!standing.graph_writes_ || !is_over(call))) tainted.push_back(call.standing);
+    } else if (called_off || !is_over(call)) {
+      called_off = true;
+      spoilt = spoilt || call.writes;
     }
   }
-  if (engaged) fail(failure);
-}
-
-void Monitor::await_agreement() {
-  check();
-  std::unique_lock lock(mutex_);
-  const std::uint64_t needed = num_to_agree_;
-  lock.unlock();
-  wait(
-      "the other ranks to make the same calls", [&] { return num_agreed_ >= needed; }, true);
-}
-
-void Monitor::check() {
-  if (!failed_) return;
-  const std::lock_guard lock(mutex_);
-  reported_ = true;
-  raise(failure_, "The job has failed; shutdown() then initialize() starts afresh");
-}
-
-void Monitor::wait(std::string_view what, const std::function<bool()>& done, bool on_peers) {
-  if (done()) return check();
-  std::shared_ptr<void> waiting;
-  if (on_peers) {
-    ++waiters_on_peers_;
-    waiting.reset(this, [](Monitor* self) { --self->waiters_on_peers_; });
-    wake_watchdog();
+  std::erase_if(queued_, [&](const QueuedCall& call) { return call.standing == &standing; });
+  standing.untold_ = spoilt       ? Untold::kBadResults
+                     : called_off ? Untold::kFailure
+                                  : Untold::kNothing;
+  standing.failure_ = std::move(failure);
+  standing.failed_ = any_failed_ = true;
+  if (!closed_) latest_failure_ = standing.failure_.message;
+  if (announce) to_announce_.emplace_back(standing.id(), standing.failure_);
+  // Such a job has one NCCL communicator for all, and no way to tell its peers.
+  if (!watched_ && called_off && !closed_) {
+    closed_ = standing.failure_;
+    for (auto& entry : standings_) tainted.push_back(&entry.second);
   }
-  const auto deadline = Clock::now() + std::chrono::duration<double>(timeout_);
-  wait_until([&] {
-    if (done()) return true;
-    if (Clock::now() > deadline) {
-      std::unique_lock lock(mutex_);
-      const std::string cause = !diagnosis_.empty() ? diagnosis_
-                                : watched_          ? "no rank is known to be at fault"
-                                                    : "with no store, the rank at fault is unknown";
-      lock.unlock();
-      fail({Failure::Kind::kTimeout,
-            fmt::format("{} waited {:g} s for {}: {}", rank_name(topology_, topology_.self),
-                        timeout_, what, cause)});
-    }
-    return failed();
-  });
-  check();
-}
-
-void Monitor::fail(Failure failure, const Standing* about_to_call) {
-  {
-    const std::lock_guard lock(mutex_);
-    if (failed_) return;
-    failure_ = std::move(failure);
-    for (const auto& [members, standing] : standings_) {
-      if (is_engaged(standing) || &standing == about_to_call) {
-        affected_.insert(members.begin(), members.end());
-      }
-    }
-    failed_ = true;
+  // Their work is called off first, before the stream gets to it.
+  for (Standing* other : tainted) {
+    if (other->failed()) continue;
+    fail(*other, standing.failure_);
+    if (spoilt && other->channel() == standing.channel()) other->untold_ = Untold::kNothing;
   }
+  if (standing.hooks_.abort) to_abort_.push_back(standing.hooks_.abort);
   wake_watchdog();
 }
 
-void Monitor::disagree(const Operation& operation, const std::string& peer) {
-  if (!watched_) {
-    fail({Failure::Kind::kDisagreement,
-          fmt::format("ranks disagree: {} called {}, but {} called something else",
-                      rank_name(topology_, topology_.self), operation.description, peer)});
+void Monitor::lose(std::int32_t process, const Failure& failure) {
+  lost_.try_emplace(process, failure);
+  for (auto& [id, standing] : standings_) {
+    if (standing.includes(process)) fail(standing, failure, /*announce=*/false);
   }
-  // The watchdog has both sides' descriptions.
-  for (;;)
-    wait(
-        "the ranks' accounts of their disagreement", [] { return false; }, true);
 }
 
-void Monitor::blame(const std::string& symptom) {
-  if (!watched_) {
-    fail({Failure::Kind::kOther,
-          fmt::format("on {}, {}", rank_name(topology_, topology_.self), symptom)});
+void Monitor::hear_broken(std::uint64_t communicator, const Failure& failure) {
+  const auto found = standings_.find(communicator);
+  if (found == standings_.end()) broken_.try_emplace(communicator, failure);
+  if (found == standings_.end() || found->second.failed()) return;
+  Standing& standing = found->second;
+  fail(standing, failure, /*announce=*/false);
+  // A rank that lags need not make the next call to hear that it has failed.
+  if (latest_[standing.channel()] == &standing) {
+    standing.untold_ = std::max(standing.untold_, Untold::kFailure);
   }
-  {
-    const std::lock_guard lock(mutex_);
-    if (symptom_.empty()) symptom_ = symptom;
-  }
-  for (;;)
-    wait(
-        symptom, [] { return false; }, true);
 }
 
-std::optional<std::string> Monitor::unreported_failure() {
+void Monitor::close(const Failure& failure) {
   const std::lock_guard lock(mutex_);
-  return failed_ && !reported_ ? std::optional(failure_.message) : std::nullopt;
+  closed_ = failure;
+  for (auto& [id, standing] : standings_) {
+    fail(standing, failure, /*announce=*/false);
+    standing.untold_ = Untold::kNothing;
+  }
+}
+
+bool Monitor::is_closed() {
+  const std::lock_guard lock(mutex_);
+  return closed_.has_value();
+}
+
+void Monitor::raise_untold(Untold least) {
+  if (!any_failed_) return;
+  const std::string& channel = current_channel();
+  const std::lock_guard lock(mutex_);
+  const Standing* first = nullptr;
+  for (auto& [id, standing] : standings_) {
+    const bool own = standing.channel() == channel;
+    if (standing.untold_ < (own ? least : Untold::kBadResults)) continue;
+    if (first == nullptr) first = &standing;
+    if (own) standing.untold_ = Untold::kNothing;
+  }
+  if (first != nullptr) first->failure_.raise();
+}
+
+void Monitor::check_results() { raise_untold(Untold::kBadResults); }
+void Monitor::report() { raise_untold(Untold::kFailure); }
+
+std::optional<std::string> Monitor::take_unreported_failure() {
+  const std::lock_guard lock(mutex_);
+  std::optional<std::string> found;
+  for (auto& [id, standing] : standings_) {
+    if (std::exchange(standing.untold_, Untold::kNothing) == Untold::kNothing) continue;
+    found = standing.failure_.message;
+  }
+  return found;
+}
+
+void Monitor::wait_for_gpu(const std::function<bool()>& done) {
+  // Work that a link has called off may have ended before the watchdog has found out why.
+  const auto in_doubt = [&] {
+    const std::lock_guard lock(mutex_);
+    retire();
+    return std::ranges::any_of(standings_, [&](const auto& entry) {
+      const Standing& s = entry.second;
+      return has_work_on_gpu(s) && !s.hooks_.called_off().empty();
+    });
+  };
+  Stopwatch stopwatch;
+  wait_until([&] {
+    if (done() && !in_doubt()) return true;
+    check_results();
+    if (stopwatch.read() <= timeout_) return false;
+    const std::lock_guard lock(mutex_);
+    Failure failure{Failure::Kind::kTimeout,
+                    fmt::format("{} waited {:g} s for work on its GPU",
+                                rank_name(topology_, topology_.self), timeout_)};
+    if (queued_.empty()) throw Timeout(failure.message);
+    Standing& first = *queued_.front().standing;
+    if (!first.diagnosis_.empty()) failure.message += ": " + first.diagnosis_;
+    fail(first, failure);
+    if (first.channel() == current_channel()) first.untold_ = Untold::kNothing;
+    failure.raise();
+  });
+  check_results();
+}
+
+void Monitor::await_agreement() {
+  std::vector<Standing*> unsure;
+  std::unique_lock lock(mutex_);
+  for (auto& [id, standing] : standings_) {
+    const bool open = !standing.failed() && standing.log_.agreed() < standing.to_compare_;
+    if (open && standing.channel() == current_channel()) unsure.push_back(&standing);
+  }
+  lock.unlock();
+  for (Standing* standing : unsure) standing->await_agreement_or_failure();
+  check_results();
 }
 
 void Monitor::wake_watchdog() {
-  const std::lock_guard lock(mutex_);
   woken_ = true;
   wake_.notify_one();
 }

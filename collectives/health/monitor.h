@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -10,110 +12,120 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "shardmesh/collectives/operation.h"
-#include "shardmesh/plan/placement.h"
+#include "shardmesh/collectives/health/standing.h"
 
 namespace shardmesh {
 
-/// "rank 2", or "rank 2 of job 'trainer'" where several jobs have joined.
-std::string rank_name(const Topology& topology, std::int32_t process);
+/// Where a GPU's streams say which calls they have finished, so that the watchdog can see it
+/// without CUDA, whose calls may block. It is whole pages.
+struct alignas(1 << 16) Receipts {
+  std::atomic<std::uint32_t>& slot(std::uint32_t ticket) { return slots[ticket % slots.size()]; }
+  bool has(std::uint32_t ticket) { return static_cast<std::int32_t>(slot(ticket) - ticket) >= 0; }
 
-struct Failure {
-  enum class Kind : std::uint8_t { kOther, kTimeout, kDisagreement };
-
-  Kind kind = Kind::kOther;
-  std::string message;  ///< Reads the same on every rank.
+  std::array<std::atomic<std::uint32_t>, 1 << 14> slots{};
 };
 
-/// One communicator's health. Its Monitor guards all but `members`.
-struct Standing {
-  std::vector<std::int32_t> members;  ///< Ascending.
-  std::optional<Failure> failure;     ///< That of a member which is lost.
-  int calls_running = 0;
-  std::uint64_t last_queued = 0;  ///< Numbers its last call that left work on a GPU; 0 once ended.
-};
-
-/// The health of a session as one process sees it. It puts a deadline on every wait, and a Watchdog
-/// feeds it. Threads may share it.
+/// The health of a session as one process sees it: each communicator's Standing, and the work that
+/// their calls have left on the GPU. A Watchdog feeds it. Threads may share it.
 ///
-/// A peer that dies or fails is *lost*, and with it the communicators that it is in. This process
-/// fails too only if it was *engaged* with that peer: in a call with it, or waiting for the GPU
-/// work of one. Its links may then be in any state, so all its later calls fail.
+/// When a communicator fails, its unfinished GPU work is called off. If that work was to write
+/// here, later calls may have passed the bad results on, so their communicators fail too.
 class Monitor {
  public:
   /// `watched` says whether a Watchdog has a store through which to hear from the peers.
-  Monitor(Topology topology, double timeout, bool watched);
+  Monitor(Topology topology, double timeout, double liveness, bool watched);
 
   const Topology& topology() const { return topology_; }
   double timeout() const { return timeout_; }
+  double liveness() const { return liveness_; }
+  bool watched() const { return watched_; }
 
   /// It lives as long as the monitor.
-  Standing& standing(const std::vector<std::int32_t>& members);
-  /// Throws this process's failure, or else the communicator's.
-  void check(const Standing& standing);
-  /// Makes that check, and logs a call for the watchdog to compare with the peers', unless it is
-  /// null. `confirmed` says that the links compare it themselves before any data moves.
-  void begin_call(Standing& standing, const OperationPtr& operation, bool confirmed);
-  /// How long the call's work may outlast it.
-  enum class Leaves : std::uint8_t { kNothing, kQueuedWork, kGraph };
-  void end_call(Standing& standing, Leaves leaves);
-  /// Runs `finish`, which waits for all queued work, and notes that earlier calls have ended.
-  void settle(const std::function<void()>& finish);
-  bool is_engaged_with(const std::vector<std::int32_t>& processes);
-  /// Waits until the peers have been seen to make the same calls so far.
-  void await_agreement();
+  Standing& standing(const std::string& channel, const std::vector<std::int32_t>& members);
 
-  /// Throws this process's failure, if it has failed.
-  void check();
-  /// Waits for `done`, and fails at the deadline. With `on_peers`, the wait is for news from the
-  /// watchdog, which then looks more often.
-  void wait(std::string_view what, const std::function<bool()>& done, bool on_peers = false);
-  /// Fails this process, unless it has already. The peers that it is engaged with fail too, as do
-  /// the members of `about_to_call`.
-  void fail(Failure failure, const Standing* about_to_call = nullptr);
-  /// For a link's error, which a peer's death often causes: waits for the watchdog to find the rank
-  /// at fault, and throws.
-  [[noreturn]] void blame(const std::string& symptom);
-  /// For a link that has found `peer` in another call than `operation`.
-  [[noreturn]] void disagree(const Operation& operation, const std::string& peer);
-  bool failed() const { return failed_; }
-  /// Whether this process or the communicator has.
-  bool failed(const Standing& standing);
-  /// This process's failure, if no call has thrown it.
-  std::optional<std::string> unreported_failure();
-  /// For a caller that throws the failure's cause itself.
-  void mark_reported() { reported_ = true; }
+  /// Notes that the latest call of `standing` queues work, which `writes` to this process's tensors
+  /// or not. Its stream must write the result to its slot of `receipts` at the end.
+  std::uint32_t queue_call(Standing& standing, bool writes);
+  /// Likewise for a graph, which may be replayed at any time.
+  void capture_call(Standing& standing, bool writes);
+  const std::shared_ptr<Receipts>& receipts() const { return receipts_; }
+  bool gpu_is_idle();
+
+  // These three throw a failure that has left bad results, until a thread of its channel has heard.
+
+  /// Waits for `done`, which is some work on the GPU, with the deadline.
+  void wait_for_gpu(const std::function<bool()>& done);
+  /// Waits until the peers have been seen to agree with this channel's calls.
+  void await_agreement();
+  void check_results();
+  /// Throws, once, a failure that this channel's calls have met after they returned.
+  void report();
+  /// Such a failure of any channel.
+  std::optional<std::string> take_unreported_failure();
+
+  /// Fails every communicator, here alone, and all later ones.
+  void close(const Failure& failure);
+  bool is_closed();
 
  private:
+  friend class Inquiry;
+  friend class Standing;
   friend class Watchdog;
 
+  using Untold = Standing::Untold;
+  struct QueuedCall {
+    Standing* standing;
+    std::uint64_t number;  // In its log.
+    std::uint32_t ticket;
+    bool writes;
+  };
+
+  void raise_untold(Untold least);
+
+  // The rest need the mutex.
+
+  /// Fails `standing` if one of its members has left, and so will never make this call.
+  void admit(Standing& standing, const Operation& operation);
+  /// Has the watchdog tell the other members, unless they are sure to find out.
+  void fail(Standing& standing, Failure failure, bool announce = true);
   void lose(std::int32_t process, const Failure& failure);
+  void hear_broken(std::uint64_t communicator, const Failure& failure);
+  bool is_over(const QueuedCall& call) const;
+  /// Forgets the first queued calls that have ended well.
+  void retire();
+  bool has_work_on_gpu(const Standing& standing) const;
+  std::string gpu_error(const Standing& standing) const;
   void wake_watchdog();
 
   Topology topology_;
   double timeout_;
+  double liveness_;
   bool watched_;
-  std::atomic<bool> failed_{false};
-  std::atomic<bool> reported_{false};
-  std::atomic<int> waiters_on_peers_{0};
-  std::atomic<std::uint64_t> num_agreed_{0};
+  std::shared_ptr<Receipts> receipts_ = std::make_shared<Receipts>();
+  std::atomic<bool> store_is_lost_{false};
+  std::atomic<bool> any_failed_{false};
 
   std::mutex mutex_;
   std::condition_variable wake_;
   bool woken_ = false;
-  std::map<std::vector<std::int32_t>, Standing> standings_;
+  bool dozing_ = false;  // The watchdog sleeps until its next heartbeat.
+  std::map<std::uint64_t, Standing> standings_;
+  std::map<std::string, const Standing*> latest_;  // That each channel has called.
+  std::deque<QueuedCall> queued_;
+  std::uint32_t tickets_ = 0;
+
+  // What a communicator that is made later must know.
   std::map<std::int32_t, Failure> lost_;
-  std::vector<OperationPtr> new_calls_;
-  std::uint64_t num_calls_ = 0;
-  std::uint64_t num_to_agree_ = 0;
-  std::uint64_t num_queued_ = 0;
-  Failure failure_;
-  std::set<std::int32_t> affected_;  // By that failure.
-  std::string symptom_;
-  std::string diagnosis_;  // The watchdog's latest view of who is silent or behind.
+  std::set<std::int32_t> left_;
+  std::map<std::uint64_t, Failure> broken_;
+  std::optional<Failure> closed_;
+
+  // For the watchdog.
+  std::vector<std::pair<std::uint64_t, Failure>> to_announce_;
+  std::vector<std::function<void()>> to_abort_;
+  std::string latest_failure_;
 };
 
 }  // namespace shardmesh

@@ -131,10 +131,10 @@ void start(int rank, int size, double timeout) {
     setenv("OMPI_MCA_async_mpi_finalize", "1", /*overwrite=*/0);
     return new std::shared_future<int>(in_background(start_blocking));
   }();
-  const auto deadline = Clock::now() + std::chrono::duration<double>(timeout);
+  Stopwatch stopwatch;
   wait_until([&] {
     if (is_ready(*started)) return true;
-    if (Clock::now() < deadline) return false;
+    if (stopwatch.read() < timeout) return false;
     fail<Timeout>(
         "initialize: rank {} waited {:g} s for MPI to start, so some rank never arrived; "
         "MPI does not say which. Every rank must call initialize",

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "shardmesh/collectives/health/monitor.h"
+#include "shardmesh/collectives/health/standing.h"
 #include "shardmesh/collectives/link.h"
 #include "shardmesh/collectives/store.h"
 
@@ -12,12 +12,13 @@ namespace shardmesh::mpi {
 /// finalised at exit, never before, and only if this started it. Throws Unavailable or Timeout.
 void start(int rank, int size, double timeout);
 
-/// Values reach every rank of MPI's world, and last as long as the process.
+/// Values are sent to their readers, as ranks of MPI's world, and last as long as the process.
 std::shared_ptr<Store> store();
 
 class Link : public HostLink, public Collectives {};
 
-/// Collective over MPI's world, whose rank 0 is process `first_process`.
-std::unique_ptr<Link> make_link(std::shared_ptr<Monitor> monitor, std::int32_t first_process);
+/// For one communicator. Rank 0 of MPI's world is process `first_process`.
+std::unique_ptr<Link> make_link(Standing& standing, std::uint64_t session,
+                                std::int32_t first_process);
 
 }  // namespace shardmesh::mpi

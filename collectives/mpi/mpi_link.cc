@@ -1,60 +1,62 @@
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "shardmesh/collectives/background.h"
 #include "shardmesh/collectives/mpi/mpi_api.h"
 #include "shardmesh/collectives/mpi/mpi_job.h"
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/hash.h"
 
 namespace shardmesh::mpi {
 namespace {
 
-constexpr int kHeaderTag = 1;
-constexpr int kDataTag = 2;
-constexpr int kGroupTag = 3;
+/// Tags below this are the links', and as many above it are for making groups. MPI's store has 0.
+constexpr int kNumTags = 1 << 22;
 /// MPI counts in 32 bits.
 constexpr std::int64_t kLongestMessage = std::int64_t{1} << 30;
 
+/// All links share one MPI communicator, since making one blocks for good if a rank dies meanwhile.
+/// Each sends with a tag that its process has never used, which it tells a peer through MPI's
+/// store.
 class MpiLink final : public Link {
  public:
-  MpiLink(std::shared_ptr<Monitor> monitor, std::int32_t first_process)
-      : monitor_(std::move(monitor)), first_process_(first_process) {
-    // A communicator of its own keeps out the messages of an earlier start that failed.
-    check(api_.Comm_idup(Lifetime::get().control, &lent_->comm, &requests_.emplace_back()));
-    finish("MPI to make a communicator", /*cancellable=*/false);
+  MpiLink(Standing& standing, std::uint64_t session, std::int32_t first_process)
+      : standing_(standing),
+        name_(Hasher().add(session).add(standing.id()).value()),
+        first_process_(first_process) {
+    static std::atomic<int> links{0};
+    tag_ = 1 + links++ % (kNumTags - 1);
   }
 
   MpiLink(const MpiLink&) = delete;
   MpiLink& operator=(const MpiLink&) = delete;
 
   ~MpiLink() override {
+    store()->erase(tag_key(standing_.self()));
     const std::lock_guard lock(Lifetime::get().mutex);
-    if (lent_ == nullptr || Lifetime::get().finalized || monitor_->failed()) return;
+    if (Lifetime::get().finalized || standing_.failed()) return;
     for (auto& group : groups_) api_.Comm_free(&group.second);
-    api_.Comm_free(&lent_->comm);
   }
 
-  void greet(const Operation& operation, std::span<const std::int32_t> peers) override {
-    Lifetime::get().check_running();
-    std::vector<std::uint64_t>& headers = lent_->headers;
-    headers.assign(peers.size() + 1, operation.fingerprint);
+  void greet(std::uint64_t fingerprint, std::span<const std::int32_t> peers) override {
+    std::vector<std::uint64_t>& headers = *headers_;
+    headers.assign(peers.size() + 1, fingerprint);
+    std::vector<Wire> sends;
+    std::vector<Wire> receives;
     for (std::size_t i = 0; i < peers.size(); ++i) {
-      post(api_.Irecv, &headers[i], sizeof(std::uint64_t), peers[i], kHeaderTag);
-      post(api_.Isend, &headers.back(), sizeof(std::uint64_t), peers[i], kHeaderTag);
+      sends.push_back({peers[i], &headers.back(), sizeof(std::uint64_t)});
+      receives.push_back({peers[i], &headers[i], sizeof(std::uint64_t)});
     }
-    finish("the other ranks to call the same operation", /*cancellable=*/true);
+    pass(sends, receives, "the other ranks to call the same operation");
     for (std::size_t i = 0; i < peers.size(); ++i) {
-      if (headers[i] == operation.fingerprint) continue;
-      monitor_->disagree(operation, rank_name(monitor_->topology(), peers[i]));
+      if (headers[i] != fingerprint) standing_.disagree(peers[i]);
     }
   }
 
   void exchange(std::span<const Wire> sends, std::span<const Wire> receives) override {
-    Lifetime::get().check_running();
-    for (const Wire& w : receives) post(api_.Irecv, w.data, w.bytes, w.peer, kDataTag);
-    for (const Wire& w : sends) post(api_.Isend, w.data, w.bytes, w.peer, kDataTag);
-    finish("data from MPI", /*cancellable=*/true);
+    pass(sends, receives, "data from MPI");
   }
 
   void collective(const CollectiveCall& call, const void* input, void* output,
@@ -80,14 +82,36 @@ class MpiLink final : public Link {
   }
 
  private:
-  /// What MPI may still write to after a failure, when it is abandoned.
-  struct Lent {
-    MPI_Comm comm = nullptr;
-    std::vector<std::uint64_t> headers;
-  };
+  /// MPI may still write to them after a failure, so they are then abandoned.
+  using Headers = std::vector<std::uint64_t>;
+
+  std::string tag_key(std::int32_t process) const {
+    return fmt::format("tag.{:x}.{}", name_, process);
+  }
+
+  void pass(std::span<const Wire> sends, std::span<const Wire> receives, std::string_view what) {
+    Lifetime::get().check_running();
+    std::vector<std::int32_t> strangers;
+    for (const Wire& wire : sends) {
+      if (told_.insert(wire.peer).second) strangers.push_back(wire.peer - first_process_);
+    }
+    if (!strangers.empty()) {
+      store()->set_for(tag_key(standing_.self()), std::to_string(tag_), strangers);
+    }
+    for (const Wire& wire : receives) {
+      if (tags_.contains(wire.peer)) continue;
+      std::optional<std::string> tag;
+      standing_.wait(what, [&] { return (tag = store()->get(tag_key(wire.peer))).has_value(); });
+      tags_[wire.peer] = std::stoi(*tag);
+      store()->erase(tag_key(wire.peer));
+    }
+    for (const Wire& w : receives) post(api_.Irecv, w.data, w.bytes, w.peer, tags_[w.peer]);
+    for (const Wire& w : sends) post(api_.Isend, w.data, w.bytes, w.peer, tag_);
+    finish(what, /*cancellable=*/true);
+  }
 
   void check(int status) {
-    if (status != MPI_SUCCESS) monitor_->blame(api_.describe(status));
+    if (status != MPI_SUCCESS) standing_.blame(api_.describe(status));
   }
 
   MPI_Datatype type_of(DType dtype) const {
@@ -101,9 +125,9 @@ class MpiLink final : public Link {
   void post(Function function, void* data, std::int64_t bytes, std::int32_t process, int tag) {
     for (std::int64_t at = 0; at < bytes; at += kLongestMessage) {
       MPI_Request request = nullptr;
-      const int status = function(static_cast<char*>(data) + at,
-                                  static_cast<int>(std::min(kLongestMessage, bytes - at)),
-                                  api_.byte, process - first_process_, tag, lent_->comm, &request);
+      const int status = function(
+          static_cast<char*>(data) + at, static_cast<int>(std::min(kLongestMessage, bytes - at)),
+          api_.byte, process - first_process_, tag, Lifetime::get().control, &request);
       if (status == MPI_SUCCESS) requests_.push_back(request);
       if (status != MPI_SUCCESS) post_status_ = status;
     }
@@ -112,7 +136,7 @@ class MpiLink final : public Link {
   void finish(std::string_view what, bool cancellable) {
     try {
       check(std::exchange(post_status_, MPI_SUCCESS));
-      monitor_->wait(what, [&] {
+      standing_.wait(what, [&] {
         int done = 0;
         check(api_.Testall(static_cast<int>(requests_.size()), requests_.data(), &done,
                            MPI_STATUSES_IGNORE));
@@ -125,8 +149,9 @@ class MpiLink final : public Link {
         api_.Cancel(&request);
         api_.Request_free(&request);
       }
-      static auto* const abandoned = new std::vector<std::unique_ptr<Lent>>;
-      abandoned->push_back(std::move(lent_));
+      static auto* const abandoned = new std::vector<std::unique_ptr<Headers>>;
+      const std::lock_guard lock(Lifetime::get().mutex);
+      abandoned->push_back(std::move(headers_));
       throw;
     }
     requests_.clear();
@@ -138,27 +163,32 @@ class MpiLink final : public Link {
     std::vector<int> ranks;
     for (const std::int32_t process : group) ranks.push_back(process - first_process_);
     const auto made = std::make_shared<MPI_Comm>();
-    std::future<int> result = in_background([ranks, made, parent = lent_->comm] {
+    const int tag = kNumTags + static_cast<int>(name_ % kNumTags);
+    std::future<int> result = in_background([ranks, made, tag, parent = Lifetime::get().control] {
       const Api& api = Api::get();
       MPI_Group all = nullptr;
       MPI_Group some = nullptr;
       api.Comm_group(parent, &all);
       api.Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &some);
-      const int status = api.Comm_create_group(parent, some, kGroupTag, made.get());
+      const int status = api.Comm_create_group(parent, some, tag, made.get());
       api.Group_free(&some);
       api.Group_free(&all);
       return status;
     });
-    monitor_->wait("MPI to make a communicator", [&] { return is_ready(result); });
+    standing_.wait("MPI to make a communicator", [&] { return is_ready(result); });
     check(result.get());
     check(api_.Comm_set_errhandler(*made, api_.predefined<MPI_Errhandler>("errors_return")));
     return groups_[group] = *made;
   }
 
   const Api& api_ = Api::get();
-  std::shared_ptr<Monitor> monitor_;
+  Standing& standing_;
+  std::uint64_t name_;
   std::int32_t first_process_;
-  std::unique_ptr<Lent> lent_ = std::make_unique<Lent>();
+  int tag_;
+  std::set<std::int32_t> told_;
+  std::map<std::int32_t, int> tags_;  // By peer.
+  std::unique_ptr<Headers> headers_ = std::make_unique<Headers>();
   std::vector<MPI_Request> requests_;
   int post_status_ = MPI_SUCCESS;
   std::map<std::vector<std::int32_t>, MPI_Comm> groups_;
@@ -166,8 +196,9 @@ class MpiLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> make_link(std::shared_ptr<Monitor> monitor, std::int32_t first_process) {
-  return std::make_unique<MpiLink>(std::move(monitor), first_process);
+std::unique_ptr<Link> make_link(Standing& standing, std::uint64_t session,
+                                std::int32_t first_process) {
+  return std::make_unique<MpiLink>(standing, session, first_process);
 }
 
 }  // namespace shardmesh::mpi

@@ -20,8 +20,7 @@ void start(int /*rank*/, int /*size*/, double /*timeout*/) {
 
 std::shared_ptr<Store> store() { throw Unavailable(mpi_info().problem); }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
-std::unique_ptr<Link> make_link(std::shared_ptr<Monitor> /*monitor*/,
+std::unique_ptr<Link> make_link(Standing& /*standing*/, std::uint64_t /*session*/,
                                 std::int32_t /*first_process*/) {
   throw Unavailable(mpi_info().problem);
 }

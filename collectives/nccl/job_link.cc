@@ -7,10 +7,12 @@
 #include <utility>
 
 #include "shardmesh/collectives/background.h"
+#include "shardmesh/collectives/health/monitor.h"
 #include "shardmesh/collectives/nccl/nccl_api.h"
 #include "shardmesh/collectives/nccl/nccl_job.h"
 #include "shardmesh/collectives/nccl/roster.h"
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/hash.h"
 #include "shardmesh/core/wait.h"
 #include "shardmesh/runtime/cuda/context.h"
 
@@ -60,23 +62,30 @@ class NamedStream {
 /// watchdog can abort them at any time.
 class NcclLink final : public JobLink {
  public:
-  NcclLink(std::shared_ptr<Monitor> monitor, int gpu, const Fixed& fixed)
-      : monitor_(std::move(monitor)),
+  NcclLink(Standing& starting, int gpu, const Fixed& fixed)
+      : standing_(&starting),
         gpu_(gpu),
         borrowed_(fixed.borrowed != nullptr),
-        fixed_(fixed.processes) {
-    if (borrowed_) comms_[fixed_] = static_cast<ncclComm_t>(fixed.borrowed);
+        fixed_(fixed.processes),
+        current_(fixed_) {
+    if (borrowed_) comms_[key_] = {static_cast<ncclComm_t>(fixed.borrowed)};
   }
 
   NcclLink(const NcclLink&) = delete;
   NcclLink& operator=(const NcclLink&) = delete;
 
   ~NcclLink() override {
-    if (!monitor_->failed() && !borrowed_) flush();
-    abort_and_wait();
+    if (!borrowed_) flush();
+    abort_all();
   }
 
-  void open(const Group& group, const std::string& id_bytes) {
+  void abort_all() {
+    abort_if([](const Comm&) { return true; });
+    await_aborts();
+  }
+
+  /// Makes the current communicator.
+  void open(const std::string& id_bytes) {
     ncclUniqueId id;
     if (id_bytes.size() != sizeof(id)) {
       fail("initialize: the id has {} bytes, not {}; pass what unique_id() gave", id_bytes.size(),
@@ -85,27 +94,32 @@ class NcclLink final : public JobLink {
     std::memcpy(&id, id_bytes.data(), sizeof(id));
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    current_ = group;
     call("NCCL to connect the ranks", [&](const Api& api) {
       ncclComm_t comm = nullptr;
-      const ncclResult_t status = api.CommInitRankConfig(
-          &comm, static_cast<int>(group.size()), id, rank_of(monitor_->topology().self), &config);
-      if (comm != nullptr) comm_ = comms_[group] = comm;
+      const ncclResult_t status = api.CommInitRankConfig(&comm, static_cast<int>(current_.size()),
+                                                         id, rank_of(standing_->self()), &config);
+      comm_ = comm;
+      if (comm != nullptr) comms_[key_] = {comm, fixed_.empty() ? standing_ : nullptr};
       return status;
     });
   }
 
-  void begin(const Group& wanted, const QueuePtr& queue, const Consult& consult) override {
-    const Group& group = fixed_.empty() ? wanted : fixed_;
-    if (fixed_.empty()) admit(group, consult);
+  void begin(Standing& standing, const Group& group, const QueuePtr& queue,
+             const Consult& consult) override {
+    standing_ = &standing;
+    if (fixed_.empty()) {
+      current_ = group;
+      key_ = Hasher().add(standing.id()).add_all(group).value();
+      admit(consult);
+    }
     const bool per_thread = queue->stream().stream.handle == cudaStreamPerThread;
     spare_ = per_thread ? backend(Memory::gpu(gpu_)).side_queue(queue) : nullptr;
-    current_ = group;
     const std::lock_guard lock(mutex_);
-    monitor_->check();
-    comm_ = comms_.at(group);
-    if (queue->capturing()) roster_.keep_for_good(group);
-    if (roster_.is_guest(group)) last_queues_[group] = queue;
+    standing.check();
+    Comm& comm = comms_.at(key_);
+    comm_ = comm.handle;
+    if (queue->capturing()) roster_.keep_for_good(key_);
+    comm.last_queue = queue;
   }
 
   void exchange(std::span<const Wire> sends, std::span<const Wire> receives) override {
@@ -136,34 +150,41 @@ class NcclLink final : public JobLink {
     named.join();
   }
 
-  std::string error() override {
+  std::string error(const Standing& standing) override {
     // A borrowed communicator may block in a call, and the watchdog must not.
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) return "";
-    for (const auto& entry : comms_) {
-      const ncclResult_t status = state_of(entry.second);
-      // A peer may have closed a guest, or died, without harm while nothing is in flight.
-      if (status == ncclSuccess || status == ncclInProgress || roster_.is_guest(entry.first))
-        continue;
-      if (monitor_->is_engaged_with(entry.first)) return Api::get().describe(status);
+    for (const auto& [key, comm] : comms_) {
+      // A peer may have closed a guest without harm while nothing is in flight.
+      if (!comm.serves(standing) || roster_.is_guest(key)) continue;
+      const ncclResult_t status = state_of(comm.handle);
+      if (status != ncclSuccess && status != ncclInProgress) return Api::get().describe(status);
     }
     return "";
   }
 
-  void abort() override {
-    if (borrowed_) return;
-    const std::lock_guard lock(mutex_);
-    for (const auto& entry : std::exchange(comms_, {})) {
-      aborts_.push_back(abort_in_background(entry.second, gpu_));
-    }
+  void abort(const Standing& standing) override {
+    // The one that serves all goes only when all have failed.
+    if (!fixed_.empty() && !standing.monitor().is_closed()) return;
+    abort_if([&](const Comm& comm) { return comm.serves(standing); });
   }
 
-  void settle() override {
+  void settle(const Standing& standing) override {
     if (!std::exchange(in_progress_, false)) return;
-    borrowed_ ? await_queued(comm_, Clock::now() + kGrace) : abort_and_wait();
+    if (borrowed_) return await_queued(comm_, Clock::now() + kGrace);
+    abort(standing);
+    await_aborts();
   }
 
  private:
+  struct Comm {
+    ncclComm_t handle;
+    const Standing* owner = nullptr;  // Null if it serves all.
+    QueuePtr last_queue;
+
+    bool serves(const Standing& standing) const { return owner == nullptr || owner == &standing; }
+  };
+
   static ncclResult_t state_of(ncclComm_t comm) {
     ncclResult_t state = ncclSuccess;
     const ncclResult_t status = Api::get().CommGetAsyncError(comm, &state);
@@ -171,8 +192,11 @@ class NcclLink final : public JobLink {
   }
 
   /// Sees that all of `group` have its communicator. Other processes may be busy with anything.
-  void admit(const Group& group, const Consult& consult) {
-    const std::optional<Roster::Ballot> ballot = roster_.ballot(group);
+  void admit(const Consult& consult) {
+    std::unique_lock lock(mutex_);
+    standing_->check();  // Or the roster may have forgotten what the peers still have.
+    const std::optional<Roster::Ballot> ballot = roster_.ballot(key_);
+    lock.unlock();
     if (!ballot) return;
     const std::string answer = consult({static_cast<char>(*ballot)}, [](const auto& messages) {
       std::vector<Roster::Ballot> ballots;
@@ -181,25 +205,28 @@ class NcclLink final : public JobLink {
       return static_cast<char>(outcome) + (outcome == Roster::Outcome::kReuse ? "" : unique_id());
     });
     const auto outcome = static_cast<Roster::Outcome>(answer.at(0));
-    std::unique_lock lock(mutex_);
-    const std::vector<Group> closing = roster_.follow(group, outcome);
+    lock.lock();
+    const std::vector<Roster::Group> closing = roster_.follow(key_, outcome);
     lock.unlock();
-    for (const Group& guest : closing) close(guest);
-    if (outcome != Roster::Outcome::kReuse) open(group, answer.substr(1));
+    for (const Roster::Group guest : closing) close(guest);
+    if (outcome != Roster::Outcome::kReuse) open(answer.substr(1));
   }
 
-  void close(const Group& guest) {
-    const QueuePtr last = last_queues_.extract(guest).mapped();
-    monitor_->wait("work on its GPU", [&] { return last->idle(); });
-    const std::lock_guard lock(mutex_);
-    monitor_->check();
-    std::erase_if(aborts_, [](const auto& aborted) { return is_ready(aborted); });
-    aborts_.push_back(in_background([comm = comms_.extract(guest).mapped(), gpu = gpu_] {
-      const cuda::DeviceScope scope(gpu);
-      Api::get().CommFinalize(comm);
-      await_queued(comm, Clock::now() + kGrace);
-      Api::get().CommAbort(comm);
-    }));
+  void close(Roster::Group guest) {
+    standing_->wait("work on its GPU", [&] {
+      const std::lock_guard lock(mutex_);
+      const auto found = comms_.find(guest);  // Unless its owner has failed meanwhile.
+      if (found == comms_.end()) return true;
+      if (found->second.last_queue && !found->second.last_queue->idle()) return false;
+      std::erase_if(aborts_, [](const auto& aborted) { return is_ready(aborted); });
+      aborts_.push_back(in_background([comm = comms_.extract(found).mapped().handle, gpu = gpu_] {
+        const cuda::DeviceScope scope(gpu);
+        Api::get().CommFinalize(comm);
+        await_queued(comm, Clock::now() + kGrace);
+        Api::get().CommAbort(comm);
+      }));
+      return true;
+    });
   }
 
   int rank_of(std::int32_t process) const {
@@ -216,15 +243,15 @@ class NcclLink final : public JobLink {
     const Api& api = Api::get();
     const cuda::DeviceScope scope(gpu_);
     std::optional<ncclResult_t> status;
-    monitor_->wait(what, [&] {
+    standing_->wait(what, [&] {
       const std::lock_guard lock(mutex_);
-      // The job fails before anything is aborted, so past this check the communicator is alive.
-      if (monitor_->failed()) return false;
+      // A standing fails before anything is aborted, so past this check the communicator is alive.
+      if (standing_->failed()) return false;
       status = status ? state_of(comm_) : make(api);
       in_progress_ = status == ncclInProgress;
       return !in_progress_;
     });
-    if (status != ncclSuccess) monitor_->blame(api.describe(*status));
+    if (status != ncclSuccess) standing_->blame(api.describe(*status));
   }
 
   /// Lets NCCL's threads send what finished kernels have left in their buffers.
@@ -232,8 +259,8 @@ class NcclLink final : public JobLink {
     if (comms_.empty()) return;
     const auto deadline = Clock::now() + kGrace;
     const cuda::DeviceScope scope(gpu_);
-    for (const auto& entry : comms_) Api::get().CommFinalize(entry.second);
-    for (const auto& entry : comms_) await_queued(entry.second, deadline);
+    for (const auto& entry : comms_) Api::get().CommFinalize(entry.second.handle);
+    for (const auto& entry : comms_) await_queued(entry.second.handle, deadline);
   }
 
   /// Cannot be interrupted, since it runs in destructors and while an interrupt is being handled.
@@ -243,33 +270,52 @@ class NcclLink final : public JobLink {
     }
   }
 
-  void abort_and_wait() {
-    abort();
-    const auto deadline = Clock::now() + kGrace;
-    for (const auto& aborted : aborts_) aborted.wait_until(deadline);
+  template <class Test>
+  void abort_if(Test test) {
+    if (borrowed_) return;
+    const std::lock_guard lock(mutex_);
+    std::erase_if(comms_, [&](const auto& entry) {
+      if (!test(entry.second)) return false;
+      roster_.forget(entry.first);
+      aborts_.push_back(abort_in_background(entry.second.handle, gpu_));
+      return true;
+    });
   }
 
-  std::shared_ptr<Monitor> monitor_;
+  void await_aborts() {
+    std::unique_lock lock(mutex_);
+    const std::vector<std::future<void>> aborts = std::exchange(aborts_, {});
+    lock.unlock();
+    const auto deadline = Clock::now() + kGrace;
+    for (const auto& aborted : aborts) aborted.wait_until(deadline);
+  }
+
+  Standing* standing_;  // Of the current call.
   int gpu_;
   bool borrowed_;
-  Group fixed_;                            // Empty unless one communicator serves every group.
-  std::map<Group, QueuePtr> last_queues_;  // Of the guests.
+  Group fixed_;  // Empty unless one communicator serves every group.
   QueuePtr spare_;
   Group current_;
+  Roster::Group key_ = 0;
   ncclComm_t comm_ = nullptr;
   bool in_progress_ = false;  // Whether NCCL's own thread is still making the latest call.
 
   std::mutex mutex_;
   Roster roster_;
-  std::map<Group, ncclComm_t> comms_;
+  std::map<Roster::Group, Comm> comms_;
   std::vector<std::future<void>> aborts_;
 };
 
 }  // namespace
 
-std::shared_ptr<JobLink> make_link(std::shared_ptr<Monitor> monitor, int gpu, const Fixed& fixed) {
-  auto link = std::make_shared<NcclLink>(std::move(monitor), gpu, fixed);
-  if (!fixed.processes.empty() && fixed.borrowed == nullptr) link->open(fixed.processes, fixed.id);
+std::shared_ptr<JobLink> make_link(Standing& starting, int gpu, const Fixed& fixed) {
+  auto link = std::make_shared<NcclLink>(starting, gpu, fixed);
+  try {
+    if (!fixed.processes.empty() && fixed.borrowed == nullptr) link->open(fixed.id);
+  } catch (...) {
+    link->abort_all();
+    throw;
+  }
   return link;
 }
 

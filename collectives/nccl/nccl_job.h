@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shardmesh/collectives/health/monitor.h"
+#include "shardmesh/collectives/health/standing.h"
 #include "shardmesh/collectives/link.h"
 
 /// All of these throw Unavailable where NCCL is missing.
@@ -18,7 +18,8 @@ std::string unique_id();
 /// from this call to their last use of its result.
 Link& local_link(const std::vector<std::int32_t>& gpus);
 
-/// Between processes that each have a GPU of their own.
+/// Between processes that each have a GPU of their own. It serves all of a session's communicators,
+/// one call at a time, and keeps NCCL's apart for each.
 class JobLink : public Link, public Collectives {
  public:
   /// Sends a message to the group's first process, whose function makes one answer for all.
@@ -27,15 +28,15 @@ class JobLink : public Link, public Collectives {
 
   /// Precedes a call's messages and collectives, which `group` makes among itself. Their work must
   /// end on `queue`.
-  virtual void begin(const std::vector<std::int32_t>& group, const QueuePtr& queue,
-                     const Consult& consult) = 0;
+  virtual void begin(Standing& standing, const std::vector<std::int32_t>& group,
+                     const QueuePtr& queue, const Consult& consult) = 0;
   /// For the watchdog: what has gone wrong in the background, or nothing.
-  virtual std::string error() = 0;
-  /// Ends the kernels in flight, in the background. A borrowed communicator is left alone.
-  virtual void abort() = 0;
-  /// For a call that has thrown and failed the job. NCCL may go on with it in the background, so
+  virtual std::string error(const Standing& standing) = 0;
+  /// Ends its kernels in flight, in the background. A borrowed communicator is left alone.
+  virtual void abort(const Standing& standing) = 0;
+  /// For a call that has thrown and failed. NCCL may go on with it in the background, so
   /// this waits, for a few seconds at most, until it can queue nothing more on the call's memory.
-  virtual void settle() = 0;
+  virtual void settle(const Standing& standing) = 0;
 };
 
 /// The one communicator of a job with no store through which to make others.
@@ -46,7 +47,7 @@ struct Fixed {
 };
 
 /// With a store, it loads nothing until it is used, and makes a communicator for each group.
-std::shared_ptr<JobLink> make_link(std::shared_ptr<Monitor> monitor, int gpu, const Fixed& fixed);
+std::shared_ptr<JobLink> make_link(Standing& starting, int gpu, const Fixed& fixed);
 
 struct CommunicatorInfo {
   int rank;

@@ -17,9 +17,7 @@ Link& local_link(const std::vector<std::int32_t>& /*gpus*/) {
   throw Unavailable(nccl_info().problem);
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
-std::shared_ptr<JobLink> make_link(std::shared_ptr<Monitor> /*monitor*/, int /*gpu*/,
-                                   const Fixed& /*fixed*/) {
+std::shared_ptr<JobLink> make_link(Standing& /*starting*/, int /*gpu*/, const Fixed& /*fixed*/) {
   throw Unavailable(nccl_info().problem);
 }
 

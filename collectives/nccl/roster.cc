@@ -4,7 +4,7 @@
 
 namespace shardmesh::nccl {
 
-std::optional<Roster::Ballot> Roster::ballot(const Group& group) const {
+std::optional<Roster::Ballot> Roster::ballot(Group group) const {
   if (residents_.contains(group)) return std::nullopt;
   if (guests_.contains(group)) return Ballot::kHasIt;
   return residents_.size() < kMostResidents ? Ballot::kHasRoom : Ballot::kIsFull;
@@ -16,7 +16,7 @@ Roster::Outcome Roster::count(const std::vector<Ballot>& ballots) {
   return all(Ballot::kHasRoom) ? Outcome::kNewResident : Outcome::kNewGuest;
 }
 
-std::vector<Roster::Group> Roster::follow(const Group& group, Outcome outcome) {
+std::vector<Roster::Group> Roster::follow(Group group, Outcome outcome) {
   std::vector<Group> closing;
   if (outcome != Outcome::kReuse && guests_.erase(group) > 0) closing.push_back(group);
   if (outcome == Outcome::kNewGuest && guests_.size() == kMostGuests) {
@@ -31,9 +31,14 @@ std::vector<Roster::Group> Roster::follow(const Group& group, Outcome outcome) {
   return closing;
 }
 
-void Roster::keep_for_good(const Group& group) {
+void Roster::keep_for_good(Group group) {
   guests_.erase(group);
   residents_.insert(group);
+}
+
+void Roster::forget(Group group) {
+  guests_.erase(group);
+  residents_.erase(group);
 }
 
 }  // namespace shardmesh::nccl

@@ -17,7 +17,8 @@ namespace shardmesh::nccl {
 /// have it. A new communicator is a resident only if all its members have room.
 class Roster {
  public:
-  using Group = std::vector<std::int32_t>;
+  /// Stands for some processes in one order, and the communicator of the library's that they serve.
+  using Group = std::uint64_t;
   static constexpr std::size_t kMostResidents = 16;
   static constexpr std::size_t kMostGuests = 4;
 
@@ -25,14 +26,16 @@ class Roster {
   enum class Outcome : char { kReuse = 'u', kNewResident = 'r', kNewGuest = 'g' };
 
   /// Nothing for a resident, which needs no vote.
-  std::optional<Ballot> ballot(const Group& group) const;
+  std::optional<Ballot> ballot(Group group) const;
   static Outcome count(const std::vector<Ballot>& ballots);
   /// Returns the groups whose communicators must be closed first; `group` may be among them.
-  std::vector<Group> follow(const Group& group, Outcome outcome);
+  std::vector<Group> follow(Group group, Outcome outcome);
 
-  bool is_guest(const Group& group) const { return guests_.contains(group); }
+  bool is_guest(Group group) const { return guests_.contains(group); }
   /// For a group in a captured graph, which may be replayed at any time. All its members do this.
-  void keep_for_good(const Group& group);
+  void keep_for_good(Group group);
+  /// For a group that will never be used again.
+  void forget(Group group);
 
  private:
   std::set<Group> residents_;

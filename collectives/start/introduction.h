@@ -16,8 +16,9 @@ struct Whereabouts {
   std::string container;      ///< The namespaces that a Unix socket does not cross.
   std::string gpu_container;  ///< Those that CUDA's handles do not cross.
 
-  std::string socket;       ///< Where it listens during start-up.
+  std::string socket;       ///< Where it listens for its neighbours.
   std::uint64_t probe = 0;  ///< The address of a byte that peers try to read.
+  std::int32_t pid = 0;     ///< It holds for those with the same `gpu_container`.
 };
 
 /// What a process tells the others at start-up.

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "shardmesh/collectives/background.h"
 #include "shardmesh/collectives/direct/whereabouts.h"
-#include "shardmesh/collectives/gloo/gloo_store.h"
 #include "shardmesh/collectives/library_info.h"
 #include "shardmesh/collectives/mpi/mpi_job.h"
 #include "shardmesh/collectives/nccl/nccl_job.h"
@@ -14,6 +14,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/core/wait.h"
 #include "shardmesh/mesh/device_name.h"
 #include "shardmesh/runtime/gpu.h"
 
@@ -22,8 +23,10 @@ namespace {
 
 void check_options(const JobOptions& options) {
   constexpr double kLongestTimeout = 1e8;
-  if (!(options.timeout > 0 && options.timeout <= kLongestTimeout)) {
-    fail("initialize: timeout is {}; give seconds, above 0 and at most 1e8", options.timeout);
+  for (const auto& [name, seconds] : {std::pair("timeout", options.timeout),
+                                      std::pair("liveness", options.liveness.value_or(1))}) {
+    if (seconds > 0 && seconds <= kLongestTimeout) continue;
+    fail("initialize: {} is {}; give seconds, above 0 and at most 1e8", name, seconds);
   }
   const std::array ways = {!options.directory.empty(), options.store != nullptr,
                            options.all_gather != nullptr, !options.unique_id.empty(),
@@ -111,6 +114,41 @@ Meeting assume_meeting(const JobOptions& options, const Launch& launch, const To
   return meeting;
 }
 
+/// Any call of a store may block for ever, so another thread makes them while this one keeps time.
+void meet_through_store(const JobOptions& options, const Launch& launch, const Introduction& self,
+                        Membership& joined) {
+  const auto given_up = std::make_shared<std::atomic<bool>>(false);
+  std::future<Membership> met = in_background([=, own = self, all = joined.topology]() mutable {
+    Membership found;
+    found.store = choose_store(options, launch, own.has_mpi);
+    found.framework_store = std::dynamic_pointer_cast<FrameworkStore>(found.store);
+    own.has_gloo = found.framework_store && found.framework_store->has_gloo();
+    found.meeting = meet(*found.store, all, own, options.timeout, *given_up);
+    if (found.framework_store) {
+      found.store = found.framework_store->after_meeting(found.meeting.session, all.self);
+    }
+    return found;
+  });
+  constexpr double kGrace = 2;  // For that thread to say who is missing.
+  Stopwatch stopwatch;
+  try {
+    wait_until([&] {
+      if (met.wait_for(std::chrono::milliseconds(20)) == std::future_status::ready) return true;
+      if (stopwatch.read() < options.timeout + kGrace) return false;
+      fail<Timeout>("initialize: the job's store has not answered for {:g} s; check its host",
+                    options.timeout);
+    });
+  } catch (...) {
+    *given_up = true;
+    met.wait_for(std::chrono::milliseconds(500));  // It must not disturb the next attempt.
+    throw;
+  }
+  Membership found = met.get();
+  joined.meeting = std::move(found.meeting);
+  joined.store = std::move(found.store);
+  joined.framework_store = std::move(found.framework_store);
+}
+
 void add_hosts(const Meeting& meeting, Topology& topology) {
   std::map<std::string, std::int32_t> hosts;
   for (std::size_t p = 0; p < meeting.members.size(); ++p) {
@@ -147,9 +185,7 @@ Membership join(const JobOptions& given, bool peer_access) {
   } else {
     self.has_mpi = launch.under_mpi && mpi_info().usable();
     if (self.has_mpi) mpi::start(launch.rank, launch.size, options.timeout);
-    joined.store = choose_store(options, launch, self.has_mpi);
-    self.has_gloo = std::dynamic_pointer_cast<GlooStore>(joined.store) != nullptr;
-    joined.meeting = meet(*joined.store, joined.topology, self, options.timeout);
+    meet_through_store(options, launch, self, joined);
   }
   add_hosts(joined.meeting, joined.topology);
   return joined;

@@ -5,6 +5,7 @@
 #include "shardmesh/collectives/direct/socket.h"
 #include "shardmesh/collectives/job_options.h"
 #include "shardmesh/collectives/start/handshake.h"
+#include "shardmesh/collectives/store/framework_store.h"
 
 namespace shardmesh {
 
@@ -13,7 +14,8 @@ struct Membership {
   Topology topology;
   Meeting meeting;               ///< Empty for a lone process.
   std::shared_ptr<Store> store;  ///< Null after a start from a callback, an id or a communicator.
-  direct::Socket listener;       ///< Where its neighbours knock.
+  std::shared_ptr<FrameworkStore> framework_store;  ///< If they met through one.
+  direct::Socket listener;                          ///< Where its neighbours knock.
 };
 
 /// Finds this process's place, and meets the others. With only an id or a communicator there is no

@@ -33,10 +33,20 @@ std::optional<Launch> read(const Variables& names) {
 }
 
 std::optional<Launch> read_slurm() {
-  const bool in_step = environment("SLURM_STEP_NUM_TASKS").has_value();
+  if (environment("SLURM_STEP_NUM_TASKS")) {
+    return read({"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"});
+  }
   // A job that asked for no number of tasks has one, and only its rank is set.
-  if (!in_step && !environment("SLURM_NTASKS")) return std::nullopt;
-  return read({"SLURM_PROCID", in_step ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS", "SLURM_LOCALID"});
+  if (!environment("SLURM_NTASKS")) return std::nullopt;
+  std::optional<Launch> launch = read({"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"});
+  if (launch && launch->size > 1 && environment("SLURM_JOB_ID") && !environment("SLURM_STEP_ID")) {
+    fail(
+        "initialize: the Slurm job has {} tasks, but sbatch runs its script only once, so the "
+        "others will never start; put srun before the command, or pass rank=0 and size=1 to run "
+        "alone",
+        launch->size);
+  }
+  return launch;
 }
 
 /// The innermost launcher wins: torchrun may run under mpirun or srun, and mpirun under Slurm.

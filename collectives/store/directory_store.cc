@@ -1,4 +1,4 @@
-#include "shardmesh/collectives/store.h"
+#include "shardmesh/collectives/store/directory_store.h"
 
 #include <unistd.h>
 
@@ -9,16 +9,18 @@
 #include <fstream>
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/fresh_path.h"
 #include "shardmesh/core/text.h"
 
 namespace shardmesh {
 namespace {
 
-class DirectoryStore final : public Store {
+class DirectoryStore : public Store {
  public:
   explicit DirectoryStore(const std::string& directory) {
     std::error_code error;
     directory_ = std::filesystem::absolute(directory, error);
+    refresh_path(directory_);
     if (!error) std::filesystem::create_directories(directory_, error);
     if (error) {
       fail("initialize: cannot use the directory {}: {}; give one that every rank can write",
@@ -39,6 +41,7 @@ class DirectoryStore final : public Store {
   }
 
   std::optional<std::string> get(const std::string& key) override {
+    refresh_folder(directory_);
     std::ifstream in(path(key), std::ios::binary | std::ios::ate);
     if (!in || in.tellg() < 0) return std::nullopt;
     std::string value(in.tellg(), '\0');
@@ -46,9 +49,15 @@ class DirectoryStore final : public Store {
     return value;
   }
 
-  bool contains(const std::string& key) override { return std::ifstream(path(key)).is_open(); }
+  bool contains(const std::string& key) override {
+    refresh_folder(directory_);
+    return std::ifstream(path(key)).is_open();
+  }
 
   void erase(const std::string& key) override { std::remove(path(key).c_str()); }
+
+ protected:
+  const std::filesystem::path& directory() const { return directory_; }
 
  private:
   std::string path(const std::string& key) const { return directory_ / ("shardmesh." + key); }
@@ -56,7 +65,35 @@ class DirectoryStore final : public Store {
   std::filesystem::path directory_;
 };
 
+class PassingDirectoryStore final : public DirectoryStore {
+ public:
+  PassingDirectoryStore(const std::string& directory, std::int32_t process)
+      : DirectoryStore(directory), mark_(fmt::format("{}.present", process)) {
+    set(mark_, "");
+  }
+  PassingDirectoryStore(const PassingDirectoryStore&) = delete;
+  PassingDirectoryStore& operator=(const PassingDirectoryStore&) = delete;
+
+  ~PassingDirectoryStore() override {
+    erase(mark_);
+    std::error_code error;
+    std::filesystem::directory_iterator entry(directory(), error);
+    for (; !error && entry != end(entry); entry.increment(error)) {
+      if (entry->path().extension() == ".present") return;
+    }
+    std::filesystem::remove_all(directory(), error);
+  }
+
+ private:
+  std::string mark_;
+};
+
 }  // namespace
+
+std::shared_ptr<Store> make_passing_directory_store(const std::string& directory,
+                                                    std::int32_t process) {
+  return std::make_shared<PassingDirectoryStore>(directory, process);
+}
 
 std::shared_ptr<Store> make_directory_store(const std::string& directory) {
   return std::make_shared<DirectoryStore>(directory);

@@ -5,22 +5,26 @@
 #include <map>
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/hash.h"
 
 namespace shardmesh {
 namespace {
 
 /// PyTorch's TCP store takes values of at most 8 MiB.
 constexpr std::int64_t kChunkBytes = std::int64_t{4} << 20;
+constexpr std::string_view kAwaited = "data through the store";
 
 /// Each pair of processes has one chunk in the store at a time in each direction. The receiver
 /// erases it, which tells the sender to go on.
 class StoreLink final : public HostLink {
  public:
-  StoreLink(std::shared_ptr<Monitor> monitor, std::shared_ptr<Store> store, std::uint64_t session)
-      : monitor_(std::move(monitor)), store_(std::move(store)), session_(session) {}
+  StoreLink(Standing& standing, Courier& courier, std::uint64_t session)
+      : standing_(standing),
+        courier_(courier),
+        name_(Hasher().add(session).add(standing.id()).value()) {}
 
-  void greet(const Operation& /*operation*/, std::span<const std::int32_t> /*peers*/) override {
-    monitor_->await_agreement();
+  void greet(std::uint64_t /*fingerprint*/, std::span<const std::int32_t> /*peers*/) override {
+    standing_.await_agreement();
   }
 
   void exchange(std::span<const Wire> sends, std::span<const Wire> receives) override {
@@ -28,12 +32,13 @@ class StoreLink final : public HostLink {
     std::map<std::int32_t, Lane> in = cut_up(receives);
     // Each chunk has the whole timeout.
     while (!out.empty() || !in.empty()) {
-      monitor_->wait("data through the store", [&] {
+      const auto step = [&] {
         bool moved = false;
         for (auto& lane : out) moved |= push(lane.first, lane.second);
         for (auto& lane : in) moved |= pull(lane.first, lane.second);
         return moved;
-      });
+      };
+      standing_.wait(kAwaited, step, Standing::Needs::kStore);
       for (auto* lanes : {&out, &in}) {
         std::erase_if(*lanes, [](const auto& lane) { return lane.second.chunks.empty(); });
       }
@@ -45,6 +50,20 @@ class StoreLink final : public HostLink {
     std::deque<std::span<char>> chunks;
     bool posted = false;
   };
+
+  template <class Errand>
+  auto ask(Errand errand) {
+    auto answer = courier_.send(std::move(errand));
+    const auto ready = [&] {
+      return answer.wait_for(std::chrono::milliseconds(10)) == std::future_status::ready;
+    };
+    standing_.wait(kAwaited, ready, Standing::Needs::kStore);
+    try {
+      return answer.get();
+    } catch (const CommunicationError& error) {
+      standing_.blame(fmt::format("the store failed: {}", error.what()));
+    }
+  }
 
   static std::map<std::int32_t, Lane> cut_up(std::span<const Wire> wires) {
     std::map<std::int32_t, Lane> lanes;
@@ -59,18 +78,20 @@ class StoreLink final : public HostLink {
 
   /// Numbered, so that a file system's cache can never serve an earlier chunk in its place.
   std::string key(std::int32_t from, std::int32_t to) {
-    return fmt::format("data.{:x}.{}.{}.{}", session_, from, to, passed_[{from, to}]);
+    return fmt::format("data.{:x}.{}.{}.{}", name_, from, to, passed_[{from, to}]);
   }
 
   bool push(std::int32_t peer, Lane& lane) {
-    const std::int32_t self = monitor_->topology().self;
+    const std::int32_t self = standing_.self();
     if (!lane.posted) {
       const std::span<char> chunk = lane.chunks.front();
-      store_->set(key(self, peer), std::string(chunk.begin(), chunk.end()));
+      ask([name = key(self, peer), value = std::string(chunk.begin(), chunk.end())](Store& store) {
+        store.set(name, value);
+      });
       lane.posted = true;
       return true;
     }
-    if (store_->contains(key(self, peer))) return false;
+    if (ask([name = key(self, peer)](Store& store) { return store.contains(name); })) return false;
     ++passed_[{self, peer}];
     lane.chunks.pop_front();
     lane.posted = false;
@@ -78,31 +99,34 @@ class StoreLink final : public HostLink {
   }
 
   bool pull(std::int32_t peer, Lane& lane) {
-    const std::int32_t self = monitor_->topology().self;
-    const std::optional<std::string> value = store_->get(key(peer, self));
+    const std::int32_t self = standing_.self();
+    const std::optional<std::string> value = ask([name = key(peer, self)](Store& store) {
+      std::optional<std::string> taken = store.get(name);
+      if (taken) store.erase(name);
+      return taken;
+    });
     if (!value) return false;
     if (value->size() != lane.chunks.front().size()) {
       fail<CommunicationError>("the store holds {} bytes from {} in place of {}", value->size(),
-                               rank_name(monitor_->topology(), peer), lane.chunks.front().size());
+                               standing_.name(peer), lane.chunks.front().size());
     }
     std::copy(value->begin(), value->end(), lane.chunks.front().begin());
-    store_->erase(key(peer, self));
     ++passed_[{peer, self}];
     lane.chunks.pop_front();
     return true;
   }
 
-  std::shared_ptr<Monitor> monitor_;
-  std::shared_ptr<Store> store_;
-  std::uint64_t session_;
+  Standing& standing_;
+  Courier& courier_;
+  std::uint64_t name_;
   std::map<std::pair<std::int32_t, std::int32_t>, std::uint64_t> passed_;
 };
 
 }  // namespace
 
-std::unique_ptr<HostLink> make_store_link(std::shared_ptr<Monitor> monitor,
-                                          std::shared_ptr<Store> store, std::uint64_t session) {
-  return std::make_unique<StoreLink>(std::move(monitor), std::move(store), session);
+std::unique_ptr<HostLink> make_store_link(Standing& standing, Courier& courier,
+                                          std::uint64_t session) {
+  return std::make_unique<StoreLink>(standing, courier, session);
 }
 
 }  // namespace shardmesh

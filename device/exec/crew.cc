@@ -67,6 +67,11 @@ Crew::Crew(const Executable& executable, const Plan& asked, const Plan& pooled)
   for (const auto& [process, launcher] : executable.arrangement().crew) {
     if (process == launcher) launchers_.push_back(process);
   }
+  for (const auto& [process, launcher] : executable.arrangement().crew) {
+    if (process != self && (process == launcher || contains(launchers_, self))) {
+      peers_.push_back(process);
+    }
+  }
   bytes_sent_ = bytes_for_crew(asked, executable.arrangement(), self);
   if (contains(launchers_, self)) plan_ = pooled;
   if (!launches() || launchers_.size() > 1) {
@@ -78,9 +83,9 @@ Crew::Crew(const Executable& executable, const Plan& asked, const Plan& pooled)
 // signal before it posts, and its waits only once nothing is left that a peer needs from its host.
 void Crew::run(const RunContext& context, const Queues& queues) {
   Links& links = context.call->links();
-  direct::GpuLink& link = links.gpu_link();
+  direct::GpuLink& link = context.call->gpu_link();
   const QueuePtr& queue = queues[Memory::gpu(links.gpu())];
-  const auto entered = link.enter(queue);
+  const auto entered = link.enter(peers_, queue);
   if (loan_) loan_->prepare(context, queues);
   const bool only_lends = launchers_.size() == 1 && loan_ && !loan_->has_window();
   for (const std::int32_t launcher : launchers_) {
@@ -88,9 +93,9 @@ void Crew::run(const RunContext& context, const Queues& queues) {
       gather_posts(context);
       continue;
     }
-    link.share(launcher, loan_->exports());
+    link.memory().share(launcher, loan_->exports());
     link.queue_as_owner(loan_->seat_at(launcher), /*signal=*/true, /*wait=*/only_lends, queue);
-    link.post(loan_->seat_at(launcher), context.call->operation(), loan_->words());
+    link.post(loan_->seat_at(launcher), context.call->fingerprint(), loan_->words());
   }
   for (const std::int32_t launcher : launchers_) {
     if (launcher == links.self()) {
@@ -118,9 +123,11 @@ void Crew::gather_posts(const RunContext& context) {
     const std::int32_t owner = member.first;
     if (owner == links.self()) continue;
     Post& post = posts_[owner];
-    seats_.push_back(links.gpu_link().await_post(owner, context.call->operation(), post.words()));
+    seats_.push_back(
+        context.call->gpu_link().await_post(owner, context.call->fingerprint(), post.words()));
     const auto add = [&](std::int64_t address) {
-      bases.push_back(address > 0 ? links.gpu_link().translate(owner, address) : nullptr);
+      bases.push_back(address > 0 ? context.call->gpu_link().memory().translate(owner, address)
+                                  : nullptr);
     };
     add(post.window_address());
     for (const std::int64_t address : post.addresses()) add(address);
@@ -184,7 +191,7 @@ Crew::Attachment& Crew::attach(const RunContext& context, const Queues& queues) 
 
 void Crew::launch(const RunContext& context, const Queues& queues) {
   Links& links = context.call->links();
-  direct::GpuLink& link = links.gpu_link();
+  direct::GpuLink& link = context.call->gpu_link();
   const QueuePtr& queue = queues[Memory::gpu(links.gpu())];
   Attachment& attachment = attach(context, queues);
   attachment.in_graph = attachment.in_graph || queues.capturing();
@@ -192,7 +199,7 @@ void Crew::launch(const RunContext& context, const Queues& queues) {
     if (post.window_bytes() > 0) link.send(owner, attachment.duties[owner]);
   }
   const Steps& steps = attachment.steps;
-  if (!steps.nccl_group().empty()) context.call->open_nccl(steps.nccl_group(), queue);
+  if (!steps.nccl_group().empty()) context.call->open_nccl(steps.nccl_group());
   link.queue_opening(seats_, queue);
   CrewGate gate(link, seats_);
   steps.run(context, queues, &gate);

@@ -44,6 +44,7 @@ class Crew {
 
   const Executable& executable_;
   std::vector<std::int32_t> launchers_;
+  std::vector<std::int32_t> peers_;  // That it posts to, or launches for.
   std::int64_t bytes_sent_ = 0;
   std::optional<Loan> loan_;  // Unless this is the only launcher.
 

@@ -76,9 +76,9 @@ void Exchange::run(const RunContext& context, const Queues& queues) const {
 
 void Exchange::run_collective(const RunContext& context, const Queues& queues) const {
   ++context.resources.native_collectives;
-  const Links& links = context.call->links();
-  Collectives& library =
-      collective_memory_.is_gpu() ? static_cast<Collectives&>(links.nccl()) : links.mpi();
+  Collectives& library = collective_memory_.is_gpu()
+                             ? static_cast<Collectives&>(context.call->links().nccl())
+                             : context.call->mpi();
   library.collective(*collective_, context.binding.pointer(0, collective_->input),
                      context.binding.pointer(0, collective_->output),
                      queues[collective_memory_].get());

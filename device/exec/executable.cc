@@ -45,7 +45,10 @@ std::vector<Move> in_pools(std::vector<Move> moves, const std::map<Rank, Rank>& 
 
 Executable::Executable(std::shared_ptr<const Session> session, std::string name,
                        std::span<const Request> requests, const Options& options)
-    : session_(std::move(session)), name_(std::move(name)), pointers_(options.pointers) {
+    : session_(std::move(session)),
+      name_(std::move(name)),
+      names_(options.plan.names),
+      pointers_(options.pointers) {
   const ProfilerRange range("plan", name_);
   const std::vector<Move> moves = list_moves(requests);
   // Ranks compare the plan that they were asked for. The one that runs also suits their links.
@@ -114,15 +117,13 @@ void Executable::find_members(const Plan& plan, const std::vector<Move>& moves) 
 
   // Refuses a missing link now, before any rank sends.
   const Links& links = *session_->links();
-  Communicator& communicator = session_->communicator(members);
-  communicator.check();
+  session_->communicator(members).check();
   arrangement_ = links.map().arrange(plan.ranks(), std::ranges::any_of(moves, is_from_gpu_to_gpu),
                                      links.self());
   if (contains(arrangement_.nccl_group, links.self())) touch(Memory::gpu(links.gpu()));
-  communicator_ = &communicator;
   operation_ = std::make_shared<const Operation>(
       Operation{Hasher().add(plan.fingerprint()).add_text(name_).value(), members,
-                fmt::format("{} of {}", name_, plan.summary())});
+                fmt::format("{} of {}", name_, plan.summary()), names_});
 }
 
 void Executable::compile(Binding& binding) {

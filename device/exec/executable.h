@@ -36,6 +36,8 @@ class Executable {
 
   const Session& session() const { return *session_; }
   const std::string& name() const { return name_; }
+  /// Of its tensors; null if they have none.
+  const auto& names() const { return names_; }
   Pointers pointers() const { return pointers_; }
   const Trace& trace() const { return trace_; }
   const ComponentIndex& components() const { return components_; }
@@ -52,14 +54,17 @@ class Executable {
   /// Null unless this process's GPU memory is in a pool with others'.
   Crew* crew() const { return crew_.get(); }
   const Arrangement& arrangement() const { return arrangement_; }
-  /// These two are null unless this process works with others.
-  Communicator* communicator() const { return communicator_; }
+  /// Null unless this process works with others.
   const OperationPtr& operation() const { return operation_; }
+  /// Likewise. It is the one in this thread's channel.
+  Communicator* communicator() const {
+    return operation_ ? &session_->communicator(operation_->members) : nullptr;
+  }
 
   /// Runs a step whose failure here would leave the peers waiting, so that it fails them too.
   template <class Step>
   void or_fail(Step step) const {
-    communicator_ != nullptr ? communicator_->or_fail(*operation_, step) : step();
+    operation_ ? communicator()->or_fail(*operation_, step) : step();
   }
 
  private:
@@ -68,6 +73,7 @@ class Executable {
 
   std::shared_ptr<const Session> session_;
   std::string name_;
+  std::shared_ptr<const std::vector<std::string>> names_;
   Pointers pointers_;
   Trace trace_;
   ComponentIndex components_;
@@ -76,7 +82,6 @@ class Executable {
   std::int64_t bytes_written_ = 0;
 
   Arrangement arrangement_;
-  Communicator* communicator_ = nullptr;
   OperationPtr operation_;
   std::optional<Steps> steps_;
   std::unique_ptr<Crew> crew_;

@@ -28,19 +28,19 @@ Loan::Loan(const Executable& executable, std::int64_t max_scratch)
       post_(components_) {}
 
 void Loan::prepare(const RunContext& context, const Queues& queues) {
-  if (!exported_) export_all(context, queues);
+  // An owner may have freed a Transfer's memory, and got new memory at the same address.
+  const direct::Exports& all = context.call->gpu_link().memory().exports();
+  const auto is_alive = [&](const direct::ExportPtr& shared) { return all.is_alive(*shared); };
+  if (!exported_ || !std::ranges::all_of(exports_, is_alive)) export_all(context, queues);
   exported_ = executable_.pointers() == Pointers::kFixed;
-  if (std::ranges::any_of(exports_, [](const auto& shared) { return shared->dropped; })) {
-    fail("{}: the memory of one of its tensors has been freed; make a new one", executable_.name());
-  }
   if (queues.capturing() && graph_slot_ == 0) {
-    graph_slot_ = context.call->links().gpu_link().slot_for_graph();
+    graph_slot_ = context.call->gpu_link().memory().slot_for_graph();
   }
   slot_ = queues.capturing() ? graph_slot_ : 0;
 }
 
 void Loan::export_all(const RunContext& context, const Queues& queues) {
-  direct::Exports& all = context.call->links().gpu_link().exports();
+  direct::Exports& all = context.call->gpu_link().memory().exports();
   exports_.clear();
   std::int64_t hidden_bytes = 0;
   std::int64_t num_hidden = 0;
@@ -49,6 +49,10 @@ void Loan::export_all(const RunContext& context, const Queues& queues) {
     const auto address = reinterpret_cast<std::intptr_t>(context.binding.bases()[entry.base]);
     const Range reach = entry.form->reach();
     const std::int64_t size = size_of(entry.dtype);
+    if (exported_ && !reach.empty() && !all.is_mapped(address)) {
+      fail("{}: the memory of one of its tensors has been freed; make a new one",
+           executable_.name());
+    }
     const bool hidden =
         !reach.empty() && !all.cover(address + reach.start * size, reach.size() * size, exports_);
     post_.addresses()[c] = hidden ? Post::kHidden : reach.empty() ? 0 : address;
@@ -73,13 +77,15 @@ void Loan::export_all(const RunContext& context, const Queues& queues) {
           executable_.name());
     }
   }
+  std::ranges::sort(exports_);
+  exports_.erase(std::ranges::unique(exports_).begin(), exports_.end());
   all.trim();
 }
 
 void Loan::do_duties(std::int32_t launcher, const RunContext& context, const QueuePtr& queue) {
   Links& links = context.call->links();
   Words words;
-  links.gpu_link().receive(launcher, words);
+  context.call->gpu_link().receive(launcher, words);
   std::vector<void*> bases = context.binding.bases();
   bases[0] = window_;
   Duties& duties = duties_[launcher];
@@ -102,7 +108,7 @@ void Loan::do_duties(std::int32_t launcher, const RunContext& context, const Que
         format_bytes(duties.bytes), format_bytes(post_.window_bytes())));
   }
   for (std::size_t p = 0; p < duties.programs.size(); ++p) {
-    if (p % 2 == 1) links.gpu_link().queue_window(seat_at(launcher), queue);
+    if (p % 2 == 1) context.call->gpu_link().queue_window(seat_at(launcher), queue);
     if (!duties.programs[p]) continue;
     duties.programs[p]->run(bases, queue);
     ++context.resources.launches;

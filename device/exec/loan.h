@@ -16,7 +16,7 @@ class Loan {
  public:
   Loan(const Executable& executable, std::int64_t max_scratch);
 
-  /// Exports the memory of this run, and fills in the post. A Transfer's is exported once.
+  /// Exports the memory of this run, and fills in the post. A Transfer's stays exported.
   void prepare(const RunContext& context, const Queues& queues);
   /// Whether some components cannot be exported, and so go through a window.
   bool has_window() { return post_.window_bytes() > 0; }

@@ -20,60 +20,67 @@ void run_alone(const Steps& steps, RunContext context, const Queues& queues) {
   queues.mark();
 }
 
-void run_with_others(const Executable& executable, RunContext context, const Queues& queues) {
+void run_with_others(const Executable& executable, const Communicator::Turn& turn,
+                     RunContext context, const Queues& queues) {
   const Arrangement& arrangement = executable.arrangement();
-  const bool uses_nccl = contains(arrangement.nccl_group, context.session.self());
+  const Links& links = *context.session.links();
+  const bool uses_nccl = contains(arrangement.nccl_group, links.self());
   const bool waits_on_gpu = uses_nccl || executable.crew() != nullptr;
+  const bool any_nccl = !arrangement.nccl_group.empty();
   Communicator::Call call(
-      *executable.communicator(), executable.operation(),
-      {arrangement.uses_near, arrangement.uses_far, waits_on_gpu, queues.capturing()});
+      turn,
+      {arrangement.uses_near, arrangement.uses_far, any_nccl || !arrangement.pools.empty(),
+       any_nccl},
+      {waits_on_gpu ? queues[Memory::gpu(links.gpu())] : nullptr, executable.bytes_written() > 0});
   context.call = &call;
-  Links& links = call.links();
   const CpuShare cores(call.num_neighbours() + 1);
-  bool greeted = false;
+  bool began = false;
   try {
-    // The failure is noted while the call has its turn, or another thread would use a link in
-    // mid-call.
-    executable.or_fail([&] {
-      call.greet();
-      greeted = true;
+    turn.communicator().or_fail(*executable.operation(), [&] {
+      call.begin();
+      began = true;
       if (Crew* crew = executable.crew()) {
         follow_last_operation({}, queues);
         crew->run(context, queues);
       } else {
         const Steps& steps = *executable.steps();
         if (!steps.nccl_group().empty()) {
-          call.open_nccl(steps.nccl_group(), queues[Memory::gpu(links.gpu())]);
+          call.open_nccl(steps.nccl_group());
           follow_last_operation(steps.nccl_group(), queues);
         }
         steps.run(context, queues);
       }
+      call.end();
       queues.mark();
     });
   } catch (...) {
     // No link may touch memory that is then reused.
-    if (uses_nccl) {
-      links.gpu_link().abort();  // Or earlier calls would hand the crew what NCCL leaves behind.
-      links.nccl().settle();
-    }
-    if (greeted && arrangement.uses_far && call.has_far_peers()) context.binding.abandon();
+    call.call_off();
+    if (began && arrangement.uses_far && call.has_far_peers()) context.binding.abandon();
     throw;
   }
   // Results on the host can be read at once, so they must be known to be right.
-  if (uses_nccl && executable.memories().size() > 1) links.monitor().await_agreement();
+  if (uses_nccl && executable.memories().size() > 1) call.await_agreement();
 }
 
 }  // namespace
 
-void run(const Executable& executable, Binding& binding, Resources& resources,
+void run(const Executable& executable, const std::function<Binding&()>& bind, Resources& resources,
          const Queues& queues) {
+  std::optional<Communicator::Turn> turn;
+  Binding* binding = nullptr;
+  if (Communicator* communicator = executable.communicator()) {
+    turn.emplace(*communicator, executable.operation());
+    communicator->or_fail(*executable.operation(), [&] { binding = &bind(); });
+  } else {
+    binding = &bind();
+  }
   const ProfilerRange range = executable.trace().run();
   resources.bytes_written += executable.bytes_written();
-  const RunContext context{executable.session(), resources, binding};
+  const RunContext context{executable.session(), resources, *binding};
   try {
-    if (executable.communicator() == nullptr)
-      return run_alone(*executable.steps(), context, queues);
-    run_with_others(executable, context, queues);
+    turn ? run_with_others(executable, *turn, context, queues)
+         : run_alone(*executable.steps(), context, queues);
   } catch (...) {
     queues.mark();  // The buffers now know their earlier uses only through these queues.
     throw;

@@ -1,12 +1,14 @@
 #pragma once
 
+#include <functional>
+
 #include "shardmesh/device/exec/executable.h"
 
 namespace shardmesh {
 
-/// Runs a compiled executable: in a job, as one call on its communicator. The caller has called
-/// `binding.use`.
-void run(const Executable& executable, Binding& binding, Resources& resources,
+/// Runs an executable once, on the memory that `bind` gives. `bind` is part of the call: no other
+/// thread's may overlap it, and if it throws, the peers fail too.
+void run(const Executable& executable, const std::function<Binding&()>& bind, Resources& resources,
          const Queues& queues);
 
 }  // namespace shardmesh

@@ -39,7 +39,7 @@ Steps::Steps(const Session& session, const Plan& plan, const Arrangement& arrang
         add_launches(step, std::move(stage.ops), own_pool);
         if (!stage.offers.empty() || !stage.intakes.empty()) {
           step.flow = direct::Flow(std::move(stage.offers), std::move(stage.intakes),
-                                   direct::largest_record(links->num_neighbours()));
+                                   direct::largest_record(arrangement.num_neighbours));
         }
         step.exchange.add(session, arrangement, ranks_.size() - 1, rank, stage);
       }
@@ -134,7 +134,7 @@ void Steps::run_step(const Step& step, const RunContext& context, const Queues& 
     counters.messages_sent += step.flow.num_customers();
     counters.bytes_sent += step.flow.bytes_sent();
     // The host's rank comes first.
-    step.flow.run(context.call->links().neighbours(), context.binding.bases_for(0), launch_all);
+    step.flow.run(context.call->neighbours(), context.binding.bases_for(0), launch_all);
   }
   if (!step.exchange.empty()) step.exchange.run(context, queues);
   first = first && step.exchange.empty();

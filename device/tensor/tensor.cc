@@ -69,6 +69,13 @@ Tensor::Tensor(std::shared_ptr<Buffer> buffer, void* data, DType dtype, TensorFo
       form_(std::move(form)),
       device_index_(device_index) {}
 
+void Tensor::set_tether(Tether tether) { buffer_->set_tether(std::move(tether)); }
+
+void* Tensor::data() const {
+  if (buffer_) buffer_->check_tether();
+  return data_;
+}
+
 std::string Tensor::device() const {
   return fmt::format("{}:{}", memory().is_gpu() ? "GPU" : "CPU", device_index_);
 }

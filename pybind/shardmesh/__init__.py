@@ -76,6 +76,7 @@ from shardmesh._errors import (
     UnavailableError,
 )
 from shardmesh._everyday import (
+    channel,
     check_layout,
     copy_to_mesh,
     create_distributed_mesh,
@@ -126,6 +127,7 @@ __all__ = [
     "all_to_all",
     "barrier",
     "broadcast",
+    "channel",
     "check_layout",
     "client_id",
     "copy_to_mesh",

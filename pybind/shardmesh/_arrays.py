@@ -93,16 +93,18 @@ def as_indices(indices: Any, rank: int) -> Any:
 
 def check_storage(tensor: Any, operation: str) -> None:
     """Refuses a PyTorch tensor whose memory was freed in place, as FSDP does between uses."""
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    reach = tensor.storage_offset() + 1 + sum((size - 1) * step for size, step in steps)
+    if tensor.numel() and tensor.untyped_storage().nbytes() < reach * tensor.element_size():
         raise InvalidArgumentError(
             f"{operation}: the storage of a tensor of shape {tuple(tensor.shape)} has been freed; "
             "pass it while it holds its values"
         )
 
 
-def _capsule(array: Any, stream: int | None, operation: str) -> tuple[object, bool]:
+def _capsule(array: Any, stream: int | None, operation: str) -> tuple[object, bool, object]:
     frozen = type(array).__module__.startswith(("jax", "tensorflow"))
-    torch = sys.modules.get("torch")
+    torch, storage = sys.modules.get("torch"), None
     with contextlib.ExitStack() as scope:
         if torch is not None and isinstance(array, torch.Tensor):
             if array.layout == torch.strided:
@@ -110,13 +112,15 @@ def _capsule(array: Any, stream: int | None, operation: str) -> tuple[object, bo
             # None of these copies an ordinary tensor; DLPack would drop a lazy negation.
             frozen = array.is_conj() or array.is_neg()
             array = array.detach().resolve_conj().resolve_neg()
+            if array.layout == torch.strided and array.numel():
+                storage = array.untyped_storage()
             if array.is_cuda:
                 scope.enter_context(torch.cuda.device(array.device))
         try:
             capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
         except TypeError:
             capsule = array.__dlpack__(stream=stream)
-    return capsule, frozen
+    return capsule, frozen, storage
 
 
 def _refusal(array: Any, operation: str, error: Exception) -> Exception:
@@ -136,8 +140,9 @@ def dlpack_device(array: Any, operation: str) -> tuple[int, int]:
         raise _refusal(array, operation, error) from None
 
 
-def export(array: Any, stream: int | None, operation: str) -> tuple[object, bool]:
-    """A DLPack capsule that is ready on `stream`, and whether it must not be written."""
+def export(array: Any, stream: int | None, operation: str) -> tuple[object, bool, object]:
+    """A DLPack capsule that is ready on `stream`, whether it must not be written, and the
+    PyTorch storage, if any, that could free its memory."""
     try:
         return _capsule(array, stream, operation)
     except Exception as error:

@@ -29,6 +29,18 @@ def default_layout(layout: Layout) -> contextlib.AbstractContextManager[None]:
     return _default("default_layout", layout, Layout)
 
 
+@contextlib.contextmanager
+def channel(name: str) -> Iterator[None]:
+    """Within it, this thread's calls between processes have an order of their own.
+
+    They match the peers' calls in the channel of the same name, whatever other threads do.
+    """
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"channel takes a name, not {type(name).__name__}")
+    with contextlib.closing(_core.Channel(name)):
+        yield
+
+
 def with_xla_flag(mesh: Mesh, use_xla_spmd: bool) -> Mesh:
     """The same mesh, carrying TensorFlow's flag."""
     if not use_xla_spmd:

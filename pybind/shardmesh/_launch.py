@@ -26,7 +26,7 @@ def torch_store(timeout: float) -> Any:
             "have nowhere to meet; give a shared directory"
         ) from None
     if dist.is_initialized():
-        return own_connection(dist.distributed_c10d._get_default_store())
+        return dist.distributed_c10d._get_default_store()
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         raise InvalidArgumentError(
             f"initialize: RANK and WORLD_SIZE are set, but no store is running; {advice}"
@@ -42,6 +42,26 @@ def torch_store(timeout: float) -> Any:
         raise CommunicationError(
             f"initialize: cannot reach torchrun's store ({error}); {advice}"
         ) from None
+
+
+def _innermost(store: Any, kind: str) -> Any:
+    """The store under any prefixes, if it is exactly torch.distributed's class of this name."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_available():
+        return None
+    while type(store) is dist.PrefixStore:
+        store = store.underlying_store
+    return store if type(store) is getattr(dist, kind) else None
+
+
+def tcp_address(store: Any) -> tuple[str, int] | None:
+    found = _innermost(store, "TCPStore")
+    return found and (found.host, found.port)
+
+
+def file_path(store: Any) -> bytes:
+    found = _innermost(store, "FileStore")
+    return os.fsencode(found.path) if found else b""
 
 
 def has_gloo(store: Any) -> bool:
@@ -61,7 +81,7 @@ class GlooGroup:
     def __init__(self, store: Any, name: str, rank: int, size: int, timeout: float) -> None:
         import torch.distributed as dist
 
-        # Connecting waits on the store, which would hold up the heartbeats on that connection.
+        # Connecting waits on the store, which would hold up the program on that connection.
         own = dist.PrefixStore(name, own_connection(store))
         self._group = dist.ProcessGroupGloo(own, rank, size, datetime.timedelta(seconds=timeout))
         self._peers = [peer for peer in range(size) if peer != rank]

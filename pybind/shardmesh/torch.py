@@ -37,6 +37,7 @@ Order: TypeAlias = Literal["fully_shard"] | None
 _DEVICE_TYPES = {"cpu": "CPU", "cuda": "GPU"}
 # By DeviceMesh, and then by this process's place in the job.
 _meshes: weakref.WeakKeyDictionary[DeviceMesh, dict[object, sm.Mesh]] = weakref.WeakKeyDictionary()
+_unsorted_axes: weakref.WeakKeyDictionary[DeviceMesh, list[int]] = weakref.WeakKeyDictionary()
 
 
 def initialize(timeout: float = 300.0, **options: Any) -> None:
@@ -100,7 +101,10 @@ def from_placements(
 ) -> sm.Layout:
     """The layout that places a tensor of this shape as the placements do."""
     own = mesh if isinstance(mesh, sm.Mesh) else from_device_mesh(mesh)
-    return _core.from_torch(own, [_plain(placement) for placement in placements], shape, order)
+    plain = [_plain(placement) for placement in placements]
+    if own is not mesh:
+        _check_rank_order(mesh, plain)
+    return _core.from_torch(own, plain, shape, order)
 
 
 def to_placements(
@@ -125,6 +129,7 @@ def to_dtensor(tensor: sm.DTensor, device_mesh: DeviceMesh, *, order: Order = No
     _check_type("to_dtensor", tensor, sm.DTensor, "shardmesh's DTensor")
     _check_same_ranks(tensor.layout.mesh, device_mesh)
     placements = to_placements(tensor.layout, tensor.shape, order=order)
+    _check_rank_order(device_mesh, [_plain(placement) for placement in placements])
     if components := sm.unpack(tensor):
         local = torch.from_dlpack(components[0])
     else:
@@ -233,11 +238,13 @@ class _Redistribute(torch.autograd.Function):  # type: ignore[misc]
         back = tuple(Replicate() if p.is_partial() else p for p in tensor.placements)
         source = _Target(tensor.device_mesh, back, backward_dtype or tensor.dtype)
         context.way_back = (source, None, order, max_scratch)
+        context.channel = _core.current_channel()
         return _move({"": (tensor, target)}, order, max_scratch)[""]
 
     @staticmethod
     def backward(context: Any, gradient: DTensor) -> tuple[DTensor, None, None, None, None]:
-        return _Redistribute.apply(gradient, *context.way_back), None, None, None, None
+        with sm.channel(context.channel):  # Autograd may run this on a thread of its own.
+            return _Redistribute.apply(gradient, *context.way_back), None, None, None, None
 
 
 def _allocate(size: int, gpu: int | None) -> tuple[int, torch.Tensor]:
@@ -270,7 +277,9 @@ def _move(
         results[name] = _wrap(new, target.mesh, target.placements, shape)
         alive += old, new
     stream = torch.cuda.current_stream() if any(local.is_cuda for local in alive) else None
-    _device.relayout_into(sources, outs, "\n".join(names), stream, max_scratch)
+    _device.relayout_into(
+        sources, outs, [repr(name) for name in names if name], stream, max_scratch
+    )
     return {name: results[name] for name in moves}
 
 
@@ -401,6 +410,20 @@ def _check_type(operation: str, value: object, kind: type, wanted: str) -> None:
     if not isinstance(value, kind):
         given = f"{type(value).__module__}.{type(value).__name__}"
         raise sm.ArgumentTypeError(f"{operation}: expected {wanted}, not {given}")
+
+
+def _check_rank_order(mesh: DeviceMesh, plain: Sequence[tuple[int | None, int, object]]) -> None:
+    """PyTorch slices by place in the mesh, but scatters and gathers by rank in a sorted group."""
+    if mesh not in _unsorted_axes:
+        ranks = mesh.mesh
+        _unsorted_axes[mesh] = [a for a in range(mesh.ndim) if (ranks.diff(dim=a) < 0).any()]
+    for axis in _unsorted_axes[mesh]:
+        if axis < len(plain) and plain[axis][0] is not None:
+            raise sm.InvalidArgumentError(
+                f"PyTorch: the ranks {mesh.mesh.tolist()} do not ascend along mesh dimension "
+                f"{axis}, and there PyTorch disagrees with itself about which rank has which "
+                "shard; list the DeviceMesh's ranks in ascending order"
+            )
 
 
 def _check_same_ranks(mesh: sm.Mesh, device_mesh: DeviceMesh) -> None:

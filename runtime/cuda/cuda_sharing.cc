@@ -58,12 +58,6 @@ class CudaSharing final : public GpuSharing {
   explicit CudaSharing(int ordinal) : ordinal_(ordinal) {
     const Scope scope(ordinal_);
     check(load_gate(), "loading a kernel");
-    void* guard = nullptr;
-    check(cudaMalloc(&guard, sizeof(std::uint32_t)), "cudaMalloc");
-    guard_ = undone_by(guard, cudaFree);
-    const auto own = CudaQueue::create(ordinal_);
-    check(cudaMemsetAsync(guard, 0, sizeof(std::uint32_t), own->handle()), "cudaMemsetAsync");
-    check(cudaStreamSynchronize(own->handle()), "cudaStreamSynchronize");
   }
 
   Allocation find(std::uintptr_t address) const override {
@@ -189,14 +183,25 @@ class CudaSharing final : public GpuSharing {
                   "cuStreamBatchMemOp");
   }
 
-  void gate(std::span<const GateFlags> peers, const QueuePtr& queue) const override {
+  void gate(std::span<const GateFlags> peers, std::uint32_t* guard,
+            const QueuePtr& queue) const override {
     const DeviceScope scope(ordinal_);
-    check(launch_gate(peers, reinterpret_cast<std::uint32_t*>(guard_.get()), stream_of(queue)),
-          "the launch of the gate kernel");
+    check(launch_gate(peers, guard, stream_of(queue)), "the launch of the gate kernel");
   }
 
-  const std::uint32_t* guard() const override {
-    return reinterpret_cast<const std::uint32_t*>(guard_.get());
+  std::uint32_t* new_guard() override {
+    constexpr std::size_t kInBlock = 4096;
+    if (num_guards_ % kInBlock == 0) {
+      const Scope scope(ordinal_);
+      void* block = nullptr;
+      constexpr std::size_t kBytes = kInBlock * sizeof(std::uint32_t);
+      check(cudaMalloc(&block, kBytes), "cudaMalloc");
+      guards_.push_back(undone_by(block, cudaFree));
+      const auto own = CudaQueue::create(ordinal_);
+      check(cudaMemsetAsync(block, 0, kBytes, own->handle()), "cudaMemsetAsync");
+      check(cudaStreamSynchronize(own->handle()), "cudaStreamSynchronize");
+    }
+    return reinterpret_cast<std::uint32_t*>(guards_.back().get()) + num_guards_++ % kInBlock;
   }
 
  private:
@@ -211,7 +216,8 @@ class CudaSharing final : public GpuSharing {
 
   const Driver& driver_ = Driver::get();
   int ordinal_;
-  std::shared_ptr<char> guard_;
+  std::vector<std::shared_ptr<char>> guards_;
+  std::size_t num_guards_ = 0;
 };
 
 }  // namespace

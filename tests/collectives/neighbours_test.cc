@@ -11,6 +11,7 @@
 
 #include "shardmesh/collectives/direct/flow.h"
 #include "shardmesh/collectives/direct/whereabouts.h"
+#include "shardmesh/collectives/health/watchdog.h"
 
 namespace shardmesh::direct {
 namespace {
@@ -28,18 +29,21 @@ class NeighboursTest : public ::testing::Test {
 
   static Topology topology(std::int32_t self) { return {{{"worker", 0}, {"worker", 1}}, self}; }
 
-  Neighbours connect(std::int32_t self, std::uint64_t secret = kSecret, double timeout = 60) const {
-    return {std::make_shared<Monitor>(topology(self), timeout, false), map_, listeners_[self],
-            secret};
+  void on_one(std::int32_t self, const std::function<void(Neighbours&, std::int32_t)>& work,
+              std::uint64_t secret = kSecret, double timeout = 60) {
+    Monitor monitor(topology(self), timeout, timeout, false);
+    const Watchdog watchdog(monitor, nullptr, secret);
+    Standing& standing = monitor.standing("", {0, 1});
+    standing.log_call(std::make_shared<Operation>(Operation{0, {0, 1}, "a call"}), true);
+    Doorway doorway(map_, self, std::move(listeners_[self]), secret);
+    Neighbours neighbours(standing, doorway, 1);
+    neighbours.open(std::array{1 - self});
+    work(neighbours, self);
   }
 
-  void on_both(const std::function<void(Neighbours&, std::int32_t)>& work) const {
-    const auto run = [&](std::int32_t self) {
-      Neighbours neighbours = connect(self);
-      work(neighbours, self);
-    };
-    std::future<void> other = std::async(std::launch::async, run, 1);
-    run(0);
+  void on_both(const std::function<void(Neighbours&, std::int32_t)>& work) {
+    std::future<void> other = std::async(std::launch::async, [&] { on_one(1, work); });
+    on_one(0, work);
     other.get();
   }
 
@@ -48,8 +52,9 @@ class NeighboursTest : public ::testing::Test {
 };
 
 TEST_F(NeighboursTest, AProcessOfAnotherSessionIsNotTakenForANeighbour) {
-  connect(1, kSecret + 1);
-  EXPECT_THROW(connect(0, kSecret, 0.2), Timeout);
+  const auto nothing = [](Neighbours&, std::int32_t) {};
+  on_one(1, nothing, kSecret + 1);
+  EXPECT_THROW(on_one(0, nothing, kSecret, 0.2), Timeout);
 }
 
 TEST_F(NeighboursTest, MessagesOfAnySizePassBothWaysAtOnce) {
@@ -73,8 +78,7 @@ TEST_F(NeighboursTest, MessagesOfAnySizePassBothWaysAtOnce) {
 TEST_F(NeighboursTest, RanksInDifferentCallsAreToldSo) {
   on_both([](Neighbours& neighbours, std::int32_t self) {
     const std::array peers = {1 - self};
-    EXPECT_THROW(neighbours.greet({static_cast<std::uint64_t>(self), {0, 1}, "a call"}, peers),
-                 Disagreement);
+    EXPECT_THROW(neighbours.greet(self, peers), Disagreement);
   });
 }
 

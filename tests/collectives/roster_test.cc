@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "shardmesh/core/hash.h"
 #include "shardmesh/tests/support/support.h"
 
 namespace shardmesh::testing {
@@ -21,15 +22,16 @@ TEST(RosterTest, MembersAlwaysUseTheSameCommunicatorAndKeepFew) {
   int reused_guests = 0;
   for (int call = 0; call < 5000; ++call) {
     const Dims order = random.permutation(6);
-    const Roster::Group group(order.begin(), order.begin() + random.between(2, 3));
+    const Dims members(order.begin(), order.begin() + random.between(2, 3));
+    const Roster::Group group = Hasher().add_all(members).value();
     std::vector<Roster::Ballot> ballots;
-    for (const std::int32_t p : group) {
+    for (const std::int64_t p : members) {
       if (const auto ballot = processes[p].roster.ballot(group)) ballots.push_back(*ballot);
     }
-    ASSERT_TRUE(ballots.empty() || ballots.size() == group.size()) << "only some would vote";
+    ASSERT_TRUE(ballots.empty() || ballots.size() == members.size()) << "only some would vote";
     const Roster::Outcome outcome = Roster::count(ballots);
     reused_guests += !ballots.empty() && outcome == Roster::Outcome::kReuse ? 1 : 0;
-    for (const std::int32_t p : group) {
+    for (const std::int64_t p : members) {
       Process& process = processes[p];
       if (!ballots.empty()) {
         for (const auto& closed : process.roster.follow(group, outcome)) {
@@ -39,7 +41,7 @@ TEST(RosterTest, MembersAlwaysUseTheSameCommunicatorAndKeepFew) {
           ASSERT_TRUE(process.open.emplace(group, call).second);
         }
       }
-      ASSERT_EQ(process.open.at(group), processes[group[0]].open.at(group));
+      ASSERT_EQ(process.open.at(group), processes[members[0]].open.at(group));
       ASSERT_LE(process.open.size(), Roster::kMostResidents + Roster::kMostGuests);
     }
   }

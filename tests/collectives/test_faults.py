@@ -9,22 +9,13 @@ import warnings
 
 import numpy as np
 import pytest
-from ranks import NO_DIRECT_LINKS, launched_rank, meet, run_ranks
+from ranks import launched_rank, meet, on, run_ranks
 
 import shardmesh as sm
 
 gpu = pytest.mark.gpu
 WHOLE = np.arange(16 * 16, dtype=np.float32).reshape(16, 16)
 CULPRIT = 2
-
-
-def on(link):
-    """The options of `run_ranks` under which this link carries the data."""
-    return {
-        "gpu": link in ("nccl", "cuda_ipc", "cuda_ipc and nccl"),
-        "sharing": {"cuda_ipc": 8, "cuda_ipc and nccl": 2}.get(link, 1),
-        "env": NO_DIRECT_LINKS if link in ("mpi", "gloo", "store") else {},
-    }
 
 
 class Ranks:
@@ -154,7 +145,7 @@ def test_faults_of_live_ranks_are_named_and_the_job_can_restart(launcher, size, 
             "other_dtype": ["int32 (16, 16)", "float32 (16, 16)"],
             "other_layout": [":[_,_]", ":[_,x]"],
             "other_order": ["called all_gather", "called relayout"],
-            "other_names": ["other devices, names"],
+            "other_names": ["only rank 2 has the key 'b'", "has the key 'a'"],
         }.items():
             assert errors[fault].startswith("DisagreementError")
             assert all(part in errors[fault] for part in ["rank 2 called", *sides]), errors[fault]
@@ -300,6 +291,7 @@ def test_a_rank_that_never_arrives_is_reported(launcher, stale, cause):
         ({"RANK": "0", "WORLD_SIZE": "2"}, "give a shared directory"),
         ({"PMI_RANK": "0", "PMI_SIZE": "2"}, "nowhere to meet"),
         ({"SLURM_NTASKS": "8"}, "SLURM_PROCID is not"),
+        ({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, "put srun before"),
         (
             {
                 "RANK": "0",

@@ -222,12 +222,33 @@ def open_things():
     move_large()
     during = [len(own()), sorted(set(segments()) - set(before))]
     sm.shutdown()
-    return during, segments() == before
+    return during, len(own()), segments() == before
 
 
-def test_shared_memory_has_no_name_and_no_socket_stays_open():
+def test_shared_memory_has_no_name_and_only_a_listening_socket_stays_open():
     results = run_ranks(open_things, 2, launcher="directory")
-    assert results == [[[0, ["/memfd:shardmesh (deleted)"]], True]] * 2
+    assert results == [[[1, ["/memfd:shardmesh (deleted)"]], 0, True]] * 2
+
+
+def rings_of_many_communicators():
+    def shared_bytes():
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(status.split("RssShmem:")[1].split()[0])
+
+    refuse_reads_between_processes()
+    sm.initialize()
+    sizes = []
+    for number in [*range(24), 0]:
+        with sm.channel(str(number)):
+            move_large()
+        sizes.append(shared_bytes())
+    return sizes
+
+
+def test_the_rings_of_communicators_that_are_not_in_use_give_their_memory_back():
+    for sizes in run_ranks(rings_of_many_communicators, 2, launcher="directory"):
+        assert sizes[7] > 6 * sizes[0] > 0
+        assert max(sizes) < 1.5 * sizes[7]
 
 
 def two_communicators_at_once():

@@ -124,7 +124,7 @@ def start_twice():
     return seen
 
 
-@pytest.mark.parametrize("launcher", ["mpirun", "torchrun", "slurm"])
+@pytest.mark.parametrize("launcher", ["mpirun", "torchrun", "slurm", "mpich"])
 def test_initialize_needs_no_arguments_and_can_start_again(launcher):
     assert run_ranks(start_twice, 2, launcher=launcher) == [[[0, 2]] * 2, [[1, 2]] * 2]
 
@@ -254,6 +254,25 @@ def test_jobs_launched_apart_join(tmp_path, device_type, by_id, link):
     assert links_used([result.pop() for result in results]) == {link}
     halves = [WHOLE[:, :5].tolist(), WHOLE[:, 5:].tolist()]
     assert results == [[0, 2, []], [1, 2, []], [0, 1, halves]]
+
+
+def barrier_of_joined_jobs(folder):
+    job, rank = [("trainer", 0), ("trainer", 1), ("server", 0)][launched_rank()]
+    jobs = {"trainer": 2, "server": 1}
+    sm.initialize(rank=rank, size=jobs[job], job=job, jobs=jobs, directory=folder)
+    seen = []
+    for late in range(3):
+        if launched_rank() == late:
+            time.sleep(0.3)
+            Path(folder, f"came.{late}").touch()
+        sm.barrier()
+        seen.append(Path(folder, f"came.{late}").exists())
+    return seen
+
+
+def test_a_barrier_with_no_mesh_waits_for_joined_jobs_too(tmp_path):
+    results = run_ranks(barrier_of_joined_jobs, 3, str(tmp_path), launcher="directory")
+    assert results == [[True] * 3] * 3
 
 
 def huge_message(device_type, direct):

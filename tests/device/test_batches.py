@@ -178,9 +178,29 @@ def capped(device_type, cap):
     return figures | {"scratch_bytes": sync.scratch_bytes}
 
 
+def least_scratch(device_type):
+    """The first tensor needs less than the second. On GPUs, half of the cap is the host's."""
+    rows, columns = layouts(device_type)[0], layouts("CPU")[1]
+    wholes = [np.ones((8, 8), np.int8), np.ones((64, 64), np.complex128)]
+    sources = [sm.distribute(whole, rows) for whole in wholes]
+
+    def least(batch, cap):
+        with pytest.raises(sm.InvalidArgumentError, match=f"max_scratch is {cap} bytes") as caught:
+            sm.relayout(batch, columns, max_scratch=cap)
+        return int(str(caught.value).split("give at least ")[1])
+
+    enough = least(sources, 1)
+    for result, whole in zip(
+        sm.relayout(sources, columns, max_scratch=enough), wholes, strict=True
+    ):
+        assert_same_bits(result.numpy(), whole)
+    return least(sources[:1], 1), enough, least(sources, enough - 1)
+
+
 def figures_of_a_rank(device_type):
     sm.initialize(timeout=120, direct=False)  # Direct links stage nothing.
     return {
+        "least": least_scratch(device_type),
         "many": many_tensors(device_type, 18_000),
         "narrowing": cast_between_ranks(device_type, "float32", "float8_e5m2"),
         "widening": cast_between_ranks(device_type, "bfloat16", "float32"),
@@ -214,6 +234,11 @@ def test_max_scratch_caps_what_the_allocator_gives_out(ranks, cap, way):
         assert 0 < limited["peak_bytes_in_use"] <= cap < free["peak_bytes_in_use"]
         assert limited["exchanges"] > free["exchanges"]
         assert limited["bytes_sent"] == free["bytes_sent"]
+
+
+def test_the_scratch_that_an_error_asks_for_is_just_enough_for_the_whole_batch(ranks):
+    for for_the_first, for_all, asked_again in (rank["least"] for rank in ranks):
+        assert for_the_first < for_all == asked_again
 
 
 def test_a_transfer_between_ranks_allocates_nothing_to_run(ranks):

@@ -219,3 +219,18 @@ def check_the_mlp_example():
     losses = example["train"](LINE)  # It compares every step with one device's.
     assert len(losses) == 20
     assert losses[-1] < losses[0] / 2
+
+
+def check_shards_on_a_mesh_whose_ranks_descend_are_refused():
+    backwards = DeviceMesh(DEVICE, [[1, 0], [3, 2]])
+    whole = counting(4, 4)
+    # PyTorch slices this by place in the mesh, and gathers it by rank.
+    confused = place(whole, backwards, [Replicate(), Shard(0)])
+    assert not torch.equal(confused.full_tensor(), whole)
+    sound = place(whole, backwards, [Shard(0), Replicate()])
+    for tensor, placements in [(confused, [Replicate()] * 2), (sound, [Shard(0), Shard(1)])]:
+        with pytest.raises(sm.InvalidArgumentError, match="do not ascend along mesh dimension 1"):
+            smt.redistribute(tensor, placements=placements)
+    with pytest.raises(sm.InvalidArgumentError, match="disagrees with itself"):
+        smt.from_dtensor(confused)
+    assert torch.equal(smt.redistribute(sound, placements=[Replicate()] * 2).to_local(), whole)

@@ -29,6 +29,15 @@ MPIRUN = [
 ]
 
 
+def on(link):
+    """The options of `run_ranks` under which this link carries the data."""
+    return {
+        "gpu": link in ("nccl", "cuda_ipc", "cuda_ipc and nccl"),
+        "sharing": {"cuda_ipc": 8, "cuda_ipc and nccl": 2}.get(link, 1),
+        "env": NO_DIRECT_LINKS if link in ("mpi", "gloo", "store") else {},
+    }
+
+
 def _commands(launcher, size, command, folder, recover):
     import pytest
 
@@ -41,6 +50,13 @@ def _commands(launcher, size, command, folder, recover):
         options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         run = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
         return [([*run, *options, *command[1:]], {})]
+    if launcher == "mpich":
+        if "MPICH_MPIEXEC" not in os.environ:
+            pytest.skip("MPICH_MPIEXEC does not give the path of MPICH's mpiexec")
+        start = [os.environ["MPICH_MPIEXEC"], "-launcher", "fork", "-hosts", "127.0.0.1"]
+        return [
+            ([*start, "-n", str(size), *command], {"SHARDMESH_DIRECTORY": str(folder / "store")})
+        ]
     if launcher == "slurm":
         shared = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_SUBMIT_DIR": str(folder)}
         shared["SLURM_STEP_NUM_TASKS"] = str(size)
@@ -122,7 +138,7 @@ def run_ranks(
 
 
 def launched_rank():
-    names = ["SHARDMESH_RANK", "RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"]
+    names = ["SHARDMESH_RANK", "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"]
     return next(int(os.environ[name]) for name in names if name in os.environ)
 
 
@@ -144,6 +160,16 @@ def meet(size):
     (folder / f"met.{number}.{launched_rank()}").touch()
     while len(list(folder.glob(f"met.{number}.*"))) < size:
         time.sleep(0.002)
+
+
+def pid_of(rank):
+    return int(Path(os.environ["RANKS_FOLDER"], f"pid.{rank}").read_text())
+
+
+def wake_later(seconds, pids):
+    """Has a process of its own send SIGCONT to these ranks."""
+    script = f"sleep {seconds}; kill -CONT {' '.join(map(str, pids))}"
+    return subprocess.Popen(["sh", "-c", script], start_new_session=True)
 
 
 def _main(file, name, args, folder):

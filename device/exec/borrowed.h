@@ -1,0 +1,13 @@
+#pragma once
+
+#include <span>
+
+#include "shardmesh/device/exec/executable.h"
+
+namespace shardmesh {
+
+/// Throws InvalidArgument if the owner of some memory of the requests has freed or moved it. Other
+/// processes cannot know that, so to them the call counts as declined.
+void check_borrowed(const Executable& executable, std::span<const Request> requests);
+
+}  // namespace shardmesh
