@@ -1,7 +1,6 @@
 #include "shardmesh/collectives/links.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "shardmesh/collectives/channel.h"
 #include "shardmesh/collectives/communicator.h"
@@ -26,26 +25,21 @@ Links::Links(const JobOptions& options, Membership membership)
   watchdog_ = std::make_unique<Watchdog>(monitor_, store, session_);
 
   // Starting is a call of all processes, in a channel that no program can name by chance.
-  Standing& starting = monitor_.standing(std::string(1, '\0'), everyone());
+  Standing& starting = monitor_.standing(std::string(1, '\0'), monitor_.everyone());
   const std::vector<std::int32_t>& world = map_.nccl_world();
   const bool in_world = world.size() > 1 && contains(world, self()) && map_.nccl_can_join(world);
   if (store ? !map_.member(self()).gpus.empty() : in_world) {
     nccl_ = nccl::make_link(starting, gpu(),
                             {world, map_.member(0).nccl_id, options.nccl_communicator});
   }
-  starting.log_call(std::make_shared<const Operation>(Operation{0, everyone(), "initialize"}),
-                    /*links_confirm=*/false);
+  starting.log_call(
+      std::make_shared<const Operation>(Operation{0, monitor_.everyone(), "initialize"}),
+      /*links_confirm=*/false);
   starting.await_agreement();
   watchdog_->all_have_started();
 }
 
 Links::~Links() = default;
-
-std::vector<std::int32_t> Links::everyone() const {
-  std::vector<std::int32_t> all(monitor_.topology().clients.size());
-  std::iota(all.begin(), all.end(), 0);
-  return all;
-}
 
 Communicator& Links::communicator(const std::vector<std::int32_t>& members) {
   // A forked child may have inherited the locks.

@@ -41,7 +41,6 @@ class Links {
 
   /// In this thread's channel, for two or more ascending `members`, this process among them.
   Communicator& communicator(const std::vector<std::int32_t>& members);
-  std::vector<std::int32_t> everyone() const;
 
   direct::GpuMemory& gpu_memory() const { return *gpu_memory_; }
   nccl::JobLink& nccl() const { return *nccl_; }

@@ -25,11 +25,10 @@ double Stopwatch::read(double slept) {
   return seconds_ += std::min(gap.count(), slept + kLongestGap);
 }
 
-void wait_until(const std::function<bool()>& done) {
+void wait_until(const std::function<bool()>& done, std::chrono::microseconds longest_sleep) {
   using std::chrono::microseconds;
   constexpr microseconds kSpin(20);
   constexpr microseconds kYield(20'000);
-  constexpr microseconds kLongestSleep(20'000);
   constexpr microseconds kInterruptPeriod(50'000);
 
   if (done()) return;
@@ -38,7 +37,7 @@ void wait_until(const std::function<bool()>& done) {
   while (!done()) {
     const Clock::time_point now = Clock::now();
     if (now - start > kYield) {
-      std::this_thread::sleep_for(std::min<Clock::duration>((now - start) / 256, kLongestSleep));
+      std::this_thread::sleep_for(std::min<Clock::duration>((now - start) / 256, longest_sleep));
     } else if (now - start > kSpin) {
       std::this_thread::yield();
     }

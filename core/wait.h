@@ -8,8 +8,9 @@ namespace shardmesh {
 using Clock = std::chrono::steady_clock;
 
 /// Polls until `done()`, which may also throw to end the wait. It spins at first, then yields, then
-/// sleeps for a small share of the time already spent.
-void wait_until(const std::function<bool()>& done);
+/// sleeps for a small share of the time already spent, up to `longest_sleep`.
+void wait_until(const std::function<bool()>& done,
+                std::chrono::microseconds longest_sleep = std::chrono::milliseconds(1));
 
 /// Times a wait that polls. A gap between two readings counts for little, so a process that was
 /// suspended does not wake to find its deadlines past.

@@ -245,7 +245,7 @@ void barrier() {
   finish_work();
   const auto session = Session::current();
   if (session->links() == nullptr) return;
-  const std::vector<std::int32_t> everyone = session->links()->everyone();
+  const std::vector<std::int32_t> everyone = session->links()->monitor().everyone();
   const auto call = std::make_shared<const Operation>(
       Operation{Hasher().add_text("barrier").value(), everyone, "barrier of all processes"});
   session->communicator(everyone).consult(call, "", [](const auto&) { return ""; });

@@ -211,6 +211,11 @@ void Inquiry::weigh_symptom(const Evidence& evidence, bool has_suspects) {
   }
   if (!symptom) return;
   if (!symptom_at_) symptom_at_ = evidence.now;
+  const auto left = std::ranges::find_if(
+      evidence.left_at, [&](const auto& entry) { return standing_.includes(entry.first); });
+  if (left != evidence.left_at.end() && standing_.diagnosis_.empty()) {
+    standing_.diagnosis_ = standing_.name(left->first) + " has left the job";
+  }
   const bool news_may_come = monitor.watched() && !evidence.store_is_lost;
   // A store that has stalled has the whole of `liveness` to come back.
   if (news_may_come && !has_suspects &&

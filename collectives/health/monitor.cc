@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "shardmesh/collectives/channel.h"
@@ -12,7 +13,15 @@
 namespace shardmesh {
 
 Monitor::Monitor(Topology topology, double timeout, double liveness, bool watched)
-    : topology_(std::move(topology)), timeout_(timeout), liveness_(liveness), watched_(watched) {}
+    : topology_(std::move(topology)), timeout_(timeout), liveness_(liveness), watched_(watched) {
+  latest_[""] = &standing("", everyone());  // All took part in the start.
+}
+
+std::vector<std::int32_t> Monitor::everyone() const {
+  std::vector<std::int32_t> all(topology_.clients.size());
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
 
 Standing& Monitor::standing(const std::string& channel, const std::vector<std::int32_t>& members) {
   const std::uint64_t id = Standing::id_for(channel, members);

@@ -38,6 +38,7 @@ class Monitor {
   Monitor(Topology topology, double timeout, double liveness, bool watched);
 
   const Topology& topology() const { return topology_; }
+  std::vector<std::int32_t> everyone() const;
   double timeout() const { return timeout_; }
   double liveness() const { return liveness_; }
   bool watched() const { return watched_; }

@@ -9,6 +9,13 @@
 #include "shardmesh/core/wait.h"
 
 namespace shardmesh {
+namespace {
+
+/// Long enough that hundreds of ranks which wait for hours take little of a host.
+constexpr std::chrono::microseconds kLongestSleep(20'000);
+constexpr std::chrono::microseconds kPollingSleep(100);
+
+}  // namespace
 
 Standing::Standing(Monitor& monitor, std::string channel, std::vector<std::int32_t> members)
     : monitor_(monitor),
@@ -59,15 +66,17 @@ void Standing::wait_or_fail(std::string_view what, const std::function<bool()>& 
     });
   }
   Stopwatch stopwatch;
-  wait_until([&] {
-    if (done()) return true;
-    const double waited = stopwatch.read();
-    // Without the store nobody can tell a peer that is late from one that is dead.
-    const bool blind =
-        monitor_.store_is_lost_ && (needs != Needs::kLink || waited > monitor_.liveness());
-    if (blind || waited > monitor_.timeout()) give_up(what, waited, needs);
-    return failed();
-  });
+  wait_until(
+      [&] {
+        if (done()) return true;
+        const double waited = stopwatch.read();
+        // Without the store nobody can tell a peer that is late from one that is dead.
+        const bool blind =
+            monitor_.store_is_lost_ && (needs >= Needs::kStore || waited > monitor_.liveness());
+        if (blind || waited > monitor_.timeout()) give_up(what, waited, needs);
+        return failed();
+      },
+      needs == Needs::kPolling ? kPollingSleep : kLongestSleep);
 }
 
 void Standing::give_up(std::string_view what, double waited, Needs needs) {

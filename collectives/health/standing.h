@@ -30,6 +30,7 @@ class Standing {
   /// What a wait depends on.
   enum class Needs : std::uint8_t {
     kLink,
+    kPolling,  ///< A link whose data moves only while `done` is being called.
     kStore,
     kWatchdog,  ///< Which then looks more often.
   };

@@ -12,6 +12,8 @@
 namespace shardmesh::mpi {
 namespace {
 
+using Needs = Standing::Needs;
+
 /// Tags below this are the links', and as many above it are for making groups. MPI's store has 0.
 constexpr int kNumTags = 1 << 22;
 /// MPI counts in 32 bits.
@@ -49,14 +51,14 @@ class MpiLink final : public Link {
       sends.push_back({peers[i], &headers.back(), sizeof(std::uint64_t)});
       receives.push_back({peers[i], &headers[i], sizeof(std::uint64_t)});
     }
-    pass(sends, receives, "the other ranks to call the same operation");
+    pass(sends, receives, "the other ranks to call the same operation", Needs::kLink);
     for (std::size_t i = 0; i < peers.size(); ++i) {
       if (headers[i] != fingerprint) standing_.disagree(peers[i]);
     }
   }
 
   void exchange(std::span<const Wire> sends, std::span<const Wire> receives) override {
-    pass(sends, receives, "data from MPI");
+    pass(sends, receives, "data from MPI", Needs::kPolling);
   }
 
   void collective(const CollectiveCall& call, const void* input, void* output,
@@ -78,7 +80,7 @@ class MpiLink final : public Link {
                    api_.predefined<MPI_Op>(fmt::format("op_{}", name(call.reduction))), comm,
                    request));
     }
-    finish(name(call.kind), /*cancellable=*/false);
+    finish(name(call.kind), Needs::kPolling, /*cancellable=*/false);
   }
 
  private:
@@ -89,7 +91,8 @@ class MpiLink final : public Link {
     return fmt::format("tag.{:x}.{}", name_, process);
   }
 
-  void pass(std::span<const Wire> sends, std::span<const Wire> receives, std::string_view what) {
+  void pass(std::span<const Wire> sends, std::span<const Wire> receives, std::string_view what,
+            Needs needs) {
     Lifetime::get().check_running();
     std::vector<std::int32_t> strangers;
     for (const Wire& wire : sends) {
@@ -107,7 +110,7 @@ class MpiLink final : public Link {
     }
     for (const Wire& w : receives) post(api_.Irecv, w.data, w.bytes, w.peer, tags_[w.peer]);
     for (const Wire& w : sends) post(api_.Isend, w.data, w.bytes, w.peer, tag_);
-    finish(what, /*cancellable=*/true);
+    finish(what, needs, /*cancellable=*/true);
   }
 
   void check(int status) {
@@ -133,15 +136,18 @@ class MpiLink final : public Link {
     }
   }
 
-  void finish(std::string_view what, bool cancellable) {
+  void finish(std::string_view what, Needs needs, bool cancellable) {
     try {
       check(std::exchange(post_status_, MPI_SUCCESS));
-      standing_.wait(what, [&] {
-        int done = 0;
-        check(api_.Testall(static_cast<int>(requests_.size()), requests_.data(), &done,
-                           MPI_STATUSES_IGNORE));
-        return done != 0;
-      });
+      standing_.wait(
+          what,
+          [&] {
+            int done = 0;
+            check(api_.Testall(static_cast<int>(requests_.size()), requests_.data(), &done,
+                               MPI_STATUSES_IGNORE));
+            return done != 0;
+          },
+          needs);
     } catch (...) {
       auto* const none = api_.library.require("ompi_request_null");
       for (MPI_Request& request : requests_) {

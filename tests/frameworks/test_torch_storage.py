@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from every_link import Group, run_on, run_to_the_end, start
-from ranks import meet
+from ranks import meet, run_ranks
 
 import shardmesh as sm
 
@@ -140,4 +140,6 @@ def freed_and_allocated_again(link):
 
 @pytest.mark.gpu
 def test_a_transfer_follows_new_gpu_memory_at_the_same_address():
-    assert run_on("cuda_ipc", freed_and_allocated_again, 2, timeout=90) == [5, 5]
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # It reuses addresses.
+    options = {"launcher": "directory", "gpu": True, "sharing": 2, "env": env, "timeout": 90}
+    assert run_ranks(freed_and_allocated_again, 2, "cuda_ipc", **options) == [5, 5]

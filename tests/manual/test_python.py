@@ -2,13 +2,18 @@
 
 import json
 import os
+import signal
 import sys
+import time
 
+import numpy as np
 import pytest
 from checkpoints import assert_holds, read_index
 from manual import ROOT, blocks
 from programs import run
 from ranks import launched_rank, run_ranks
+
+import shardmesh as sm
 
 
 def execute(page, *numbers):
@@ -65,6 +70,27 @@ def test_links():
 
 def test_a_distributed_run():
     assert run_ranks(one_job, 4) == [[8, 4]] * 4
+
+
+def threads():
+    return sorted(execute("docs/distributed.md", 3)["results"])
+
+
+def test_threads():
+    assert run_ranks(threads, 2) == [["eval", "train"]] * 2
+
+
+def faults():
+    if launched_rank() == 2:
+        sm.initialize()
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return str(execute("docs/faults.md")["weights"].numpy())
+
+
+def test_a_rescue():
+    run_ranks(faults, 3, launcher="directory", victim=2)
+    assert_holds("rescue", {"w": np.arange(8.0)})
 
 
 def two_jobs():
