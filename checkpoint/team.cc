@@ -65,7 +65,9 @@ std::string Team::step(const Work& work, bool share) {
     try {
       if (!is_alone() && !failed_) round(own, share);
     } catch (const CommunicationError&) {
-      // The communicator has failed, so the others have an error already. This one's own says more.
+      // The others have an error already. This one's own says more, unless it is about files, which
+      // they may have removed as they gave up.
+      if (own.state == State::kFiles) throw;
       std::rethrow_exception(thrown);
     }
     std::rethrow_exception(thrown);

@@ -193,11 +193,10 @@ void Watchdog::judge() {
     monitor_.left_.insert(process);
     evidence_.left_at[process] = evidence_.now;
   }
-  for (auto& [id, inquiry] : inquiries_) {
-    const CallLog& log = monitor_.standings_.at(id).log_;
-    const std::uint64_t version = log.version();
-    inquiry.conclude(evidence_);
-    logs_changed_ = logs_changed_ || log.version() != version;
+  for (auto& [id, standing] : monitor_.standings_) {
+    const std::uint64_t version = standing.log_.version();
+    inquiries_.try_emplace(id, standing).first->second.conclude(evidence_);
+    logs_changed_ = logs_changed_ || standing.log_.version() != version;
   }
   monitor_.store_is_lost_ = evidence_.store_is_lost;
   monitor_.retire();

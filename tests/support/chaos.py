@@ -22,7 +22,7 @@ from pathlib import Path
 
 import numpy as np
 from every_link import GPU_LINKS, Group, run_on, start
-from ranks import launched_rank, meet, wake_later
+from ranks import launched_rank, meet, pid_of, wake_later
 
 import shardmesh as sm
 
@@ -56,9 +56,8 @@ class Case:
         )
 
     def strike(self):
-        if self.fate in ("woken late", "paused"):
-            seconds = self.liveness * (0.3 if self.fate == "paused" else 1.5)
-            wake_later(seconds, [os.getpid()])
+        if self.fate == "paused":
+            wake_later(0.3 * self.liveness, [os.getpid()])
         os.kill(os.getpid(), signal.SIGKILL if self.fate == "killed" else signal.SIGSTOP)
 
 
@@ -94,6 +93,8 @@ def one_rank(link, seed, on_gpu, folder):
         work(device_type, seed, folder, until)
     except sm.CommunicationError as caught:
         error = str(caught)
+    if case.fate == "woken late" and sm.client_id() == (case.victim + 1) % case.size:
+        wake_later(case.delay, [pid_of(case.victim)])  # In the others' rescue, or after they end.
     if sm.client_id() != case.victim:
         rest = Group(device_type, [rank for rank in range(case.size) if rank != case.victim])
         rest.move(1)
