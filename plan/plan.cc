@@ -73,7 +73,8 @@ Plan::Plan(const std::vector<Move>& moves, const PlanOptions& options, std::stri
   // Between one process's CPU and another's GPU, a message is staged in both kinds of memory.
   const std::int64_t copies =
       gpus > 0 && !all_gpus && ranks_.front().process != ranks_.back().process ? 2 : 1;
-  if (const double least = Rounds::least_cap(bounds); static_cast<double>(cap / copies) < least) {
+  const std::int64_t share = cap / copies;
+  if (const double least = Rounds::least_cap(bounds); static_cast<double>(share) < least) {
     fail(
         "{}: max_scratch is {} bytes, too few to stage an element for each peer; give at least "
         "{:.0f}",

@@ -49,7 +49,7 @@ Tensor from_numpy(const py::array& array) {
   const auto owner = keep(array);
   Tensor tensor(const_cast<void*>(array.data()), dtype, std::move(form), owner);
   // `resize(refcheck=False)` moves the memory of an array that owns it.
-  const void* address = &py::detail::array_proxy(array.ptr())->data;
+  const auto* address = static_cast<const void*>(&py::detail::array_proxy(array.ptr())->data);
   if (array.owndata())
     tensor.set_tether({static_cast<const void* const*>(address), nullptr, owner});
   return tensor;
