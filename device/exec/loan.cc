@@ -78,7 +78,7 @@ void Loan::export_all(const RunContext& context, const Queues& queues) {
     }
   }
   std::ranges::sort(exports_);
-  exports_.erase(std::ranges::unique(exports_).begin(), exports_.end());
+  exports_.erase(std::unique(exports_.begin(), exports_.end()), exports_.end());
   all.trim();
 }
 
