@@ -19,6 +19,7 @@
 namespace shardmesh {
 
 using NamedTensors = std::map<std::string, DTensor>;
+using NamedViews = std::map<std::string, View>;
 using NamedLayouts = std::map<std::string, Layout>;
 
 struct CheckpointOptions {
@@ -31,7 +32,7 @@ struct CheckpointOptions {
   std::function<void(std::int64_t done, std::int64_t total)> on_progress;
 };
 
-// All processes that hold a device of any of the meshes make the same call to these four. An error
+// All processes that hold a device of any of the meshes make the same call to these. An error
 // on one is an error on all.
 
 /// Replaces the checkpoint in `directory` at one stroke, or leaves it as it was.
@@ -48,6 +49,21 @@ NamedTensors load(const std::string& path, const Rules& rules,
 /// a mixture of old values and loaded ones, but none that failed its checksum.
 void load_into(const std::string& path, const NamedTensors& outs,
                const CheckpointOptions& options = {});
+
+// The same for views. These are templates so that lists of DTensors in braces are not ambiguous.
+
+/// It first copies each view to the host memory of the processes that hold it, in equal parts.
+template <class = void>
+void save(const std::string& directory, const NamedViews& views,
+          const CheckpointOptions& options = {}, Device& device = default_device());
+template <>
+void save<void>(const std::string&, const NamedViews&, const CheckpointOptions&, Device&);
+/// It reads only what the views' own elements need.
+template <class = void>
+void load_into(const std::string& path, const NamedViews& outs,
+               const CheckpointOptions& options = {});
+template <>
+void load_into<void>(const std::string&, const NamedViews&, const CheckpointOptions&);
 
 // The rest work from files alone, in one process and with no device.
 

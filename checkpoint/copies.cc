@@ -8,27 +8,20 @@
 namespace shardmesh::checkpoint {
 namespace {
 
-/// Indices of one dimension that are consecutive in both regions.
-struct Run {
-  std::int64_t from;
-  std::int64_t to;
-  std::int64_t size;
-};
-
-std::vector<Run> common_runs(const std::vector<Range>& from, const std::vector<Range>& to) {
-  std::vector<Run> runs;
+/// The indices of one dimension that both have, by their offsets in each.
+Regions common_runs(const std::vector<Range>& from, const std::vector<Range>& to) {
+  Regions runs;
   std::int64_t from_start = 0;
   std::int64_t to_start = 0;
   for (auto a = from.begin(), b = to.begin(); a != from.end() && b != to.end();) {
     if (const Range both = intersect(*a, *b); !both.empty()) {
-      const Run run{from_start + both.start - a->start, to_start + both.start - b->start,
-                    both.size()};
-      const bool continues = !runs.empty() && runs.back().from + runs.back().size == run.from &&
-                             runs.back().to + runs.back().size == run.to;
-      if (continues) {
-        runs.back().size += run.size;
+      const std::int64_t in_from = from_start + both.start - a->start;
+      const std::int64_t in_to = to_start + both.start - b->start;
+      if (!runs.empty() && runs.back().from_reach().stop == in_from &&
+          runs.back().to_reach().stop == in_to) {
+        runs.back().axes[0].size += both.size();
       } else {
-        runs.push_back(run);
+        runs.push_back(Region::run(in_from, in_to, both.size()));
       }
     }
     if (a->stop <= b->stop) {
@@ -37,18 +30,25 @@ std::vector<Run> common_runs(const std::vector<Range>& from, const std::vector<R
       to_start += b++->size();
     }
   }
-  return runs;
+  return fold(runs);
 }
 
-Operand operand_of(const Region& region, std::int32_t base) {
-  Operand operand{{base, 0}, region.strides};
-  for (std::int64_t& stride : operand.strides) stride *= size_of(region.dtype);
-  return operand;
+/// Adds the axes of a region, whose steps count in these bytes, to a copy.
+void extend(BoxOp& copy, const Region& region, std::int64_t from_bytes, std::int64_t to_bytes) {
+  copy.sources[0].address.offset += region.from * from_bytes;
+  copy.destinations[0].address.offset += region.to * to_bytes;
+  for (const Region::Axis& axis : region.axes) {
+    copy.extent.push_back(axis.size);
+    copy.sources[0].strides.push_back(axis.from * from_bytes);
+    copy.destinations[0].strides.push_back(axis.to * to_bytes);
+  }
 }
+
+BoxOp first_element(DType from, DType to) { return {{}, {{{0, 0}}}, {{{1, 0}}}, from, to}; }
 
 template <class Copy>
-auto& operand_at(Copy& copy, End end) {
-  return end == End::kSource ? copy.sources[0] : copy.destinations[0];
+auto& operand_at(Copy& copy, CopyEnd end) {
+  return end == CopyEnd::kSource ? copy.sources[0] : copy.destinations[0];
 }
 
 /// How many of the box's elements lie before `byte`. Their addresses ascend in row-major order.
@@ -68,7 +68,7 @@ std::int64_t elements_before(const Dims& extent, const Operand& operand, std::in
 
 }  // namespace
 
-Region Region::dense(ShardRanges ranges, DType dtype) {
+Portion Portion::dense(ShardRanges ranges, DType dtype) {
   Dims shape(ranges.size());
   for (std::size_t d = 0; d < ranges.size(); ++d) {
     for (const Range range : ranges[d]) shape[d] += range.size();
@@ -76,17 +76,14 @@ Region Region::dense(ShardRanges ranges, DType dtype) {
   return {std::move(ranges), dtype, dense_strides(shape)};
 }
 
-std::vector<BoxOp> copies_between(const Region& from, const Region& to) {
-  std::vector<BoxOp> copies(1);
-  copies[0] = {{}, {operand_of(from, 0)}, {operand_of(to, 1)}, from.dtype, to.dtype};
+std::vector<BoxOp> copies_between(const Portion& from, const Portion& to) {
+  std::vector<BoxOp> copies = {first_element(from.dtype, to.dtype)};
   for (std::size_t d = 0; d < from.ranges.size(); ++d) {
     std::vector<BoxOp> longer;
-    for (const Run& run : common_runs(from.ranges[d], to.ranges[d])) {
+    for (const Region& run : common_runs(from.ranges[d], to.ranges[d])) {
       for (const BoxOp& shorter : copies) {
-        BoxOp& copy = longer.emplace_back(shorter);
-        copy.extent.push_back(run.size);
-        copy.sources[0].address.offset += run.from * copy.sources[0].strides[d];
-        copy.destinations[0].address.offset += run.to * copy.destinations[0].strides[d];
+        extend(longer.emplace_back(shorter), run, from.strides[d] * size_of(from.dtype),
+               to.strides[d] * size_of(to.dtype));
       }
     }
     copies = std::move(longer);
@@ -95,17 +92,32 @@ std::vector<BoxOp> copies_between(const Region& from, const Region& to) {
   return copies;
 }
 
-Range reach(const BoxOp& copy, End end) {
+Regions regions_of(const ShardRanges& ranges, const Dims& shape) {
+  std::vector<Regions> dims;
+  dims.reserve(shape.size());
+  for (std::size_t d = 0; d < shape.size(); ++d)
+    dims.push_back(common_runs({{0, shape[d]}}, ranges[d]));
+  return combine(dims, dense_strides(shape), Portion::dense(ranges, DType::kUInt8).strides);
+}
+
+BoxOp copy_of(const Region& region, DType from, DType to) {
+  BoxOp copy = first_element(from, to);
+  extend(copy, region, size_of(from), size_of(to));
+  copy.merge_dims();
+  return copy;
+}
+
+Range reach(const BoxOp& copy, CopyEnd end) {
   const Operand& operand = operand_at(copy, end);
   Range bytes{operand.address.offset,
-              operand.address.offset + size_of(end == End::kSource ? copy.from : copy.to)};
+              operand.address.offset + size_of(end == CopyEnd::kSource ? copy.from : copy.to)};
   for (std::size_t d = 0; d < copy.extent.size(); ++d) {
     bytes.stop += (copy.extent[d] - 1) * operand.strides[d];
   }
   return bytes;
 }
 
-void append_window(const BoxOp& copy, End end, Range window, std::vector<BoxOp>& out) {
+void append_window(const BoxOp& copy, CopyEnd end, Range window, std::vector<BoxOp>& out) {
   const Operand& operand = operand_at(copy, end);
   const Range elements{elements_before(copy.extent, operand, window.start),
                        elements_before(copy.extent, operand, window.stop)};

@@ -5,32 +5,39 @@
 
 #include "shardmesh/checkpoint/catalog.h"
 #include "shardmesh/plan/box_op.h"
+#include "shardmesh/plan/region.h"
 
 /// The geometry of reading and writing. A *copy* is a BoxOp with one source, at base 0, and one
 /// destination, at base 1.
 namespace shardmesh::checkpoint {
 
 /// Some of a tensor's elements, as they lie in memory or in a file.
-struct Region {
+struct Portion {
   ShardRanges ranges;
   DType dtype;
   Dims strides;  ///< In elements.
 
-  static Region dense(ShardRanges ranges, DType dtype);
+  static Portion dense(ShardRanges ranges, DType dtype);
 };
 
-/// The copies that move what the two have in common.
-std::vector<BoxOp> copies_between(const Region& from, const Region& to);
+/// From the elements of a tensor of `shape` to their offsets in a dense array of `ranges`.
+Regions regions_of(const ShardRanges& ranges, const Dims& shape);
 
-enum class End : std::uint8_t { kSource, kDestination };
+/// The copies that move what the two have in common.
+std::vector<BoxOp> copies_between(const Portion& from, const Portion& to);
+
+/// The copy that a region of element offsets stands for. Its source must ascend along its axes.
+BoxOp copy_of(const Region& region, DType from, DType to);
+
+enum class CopyEnd : std::uint8_t { kSource, kDestination };
 
 /// The bytes from the first that a copy touches at one end to past the last. That end is part of a
-/// dense region, here and below.
-Range reach(const BoxOp& copy, End end);
+/// dense portion, here and below.
+Range reach(const BoxOp& copy, CopyEnd end);
 
 /// Appends the parts of `copy` that touch `window`, a range of bytes at one end, with addresses
 /// there counted from the window's start.
-void append_window(const BoxOp& copy, End end, Range window, std::vector<BoxOp>& out);
+void append_window(const BoxOp& copy, CopyEnd end, Range window, std::vector<BoxOp>& out);
 
 /// Whether the copies amount to one `memcpy`.
 bool is_one_run(const std::vector<BoxOp>& copies);

@@ -23,18 +23,6 @@ std::vector<Writer> writers_by_position(const Placement& placement) {
   return writers;
 }
 
-/// The ranges of a piece that no earlier one has. Under `repeat`, neighbours hold the same ones.
-std::vector<Range> own_ranges(const Partition& partition, std::int64_t piece) {
-  std::vector<Range> ranges;
-  for (std::int64_t s = 0; s < partition.num_segments(); ++s) {
-    const Range range = partition.range(s, piece);
-    if (range.empty() || partition.twins(s, piece).start != piece) continue;
-    if (ranges.empty() || ranges.back().stop != range.start) ranges.push_back(range);
-    ranges.back().stop = range.stop;
-  }
-  return ranges;
-}
-
 /// Sets the tensor's grid, and returns each shard's position in the first replica.
 Dims cut(const Layout& layout, StoredTensor& tensor) {
   Dims positions = {0};
@@ -44,7 +32,7 @@ Dims cut(const Layout& layout, StoredTensor& tensor) {
     Pieces& pieces = tensor.grid[d] = {};
     Dims offsets;
     for (std::int64_t piece = 0; piece < partition.num_pieces(); ++piece) {
-      std::vector<Range> ranges = own_ranges(partition, piece);
+      std::vector<Range> ranges = partition.ranges(piece, /*own=*/true);
       if (ranges.empty()) continue;
       pieces.push_back(std::move(ranges));
       offsets.push_back(partition.position_of(piece));

@@ -55,7 +55,7 @@ void transcribe(std::string_view label, const Catalog& from, Catalog& to,
         source = from.find(tensor.name);
         finder.emplace(*source);
       }
-      const Region shard = Region::dense(tensor.ranges(window.shard), tensor.dtype);
+      const Portion shard = Portion::dense(tensor.ranges(window.shard), tensor.dtype);
       char* const place = buffer.get() + window.place;
       reader.add_window(plan_reads(*source, *finder, shard), window.bytes, place);
       window.data = place;

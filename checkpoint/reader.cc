@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -11,6 +12,7 @@
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/plan/lattice.h"
 
 namespace shardmesh::checkpoint {
 namespace {
@@ -29,7 +31,7 @@ std::vector<Range> needed_runs(const std::vector<std::vector<BoxOp>>& parts) {
   std::vector<Range> rows;
   for (const std::vector<BoxOp>& copies : parts) {
     for (const BoxOp& copy : copies) {
-      const Range all = reach(copy, End::kSource);
+      const Range all = reach(copy, CopyEnd::kSource);
       const std::int64_t pitch = copy.sources[0].strides[0];
       const std::int64_t length = all.size() - (copy.extent[0] - 1) * pitch;
       if (pitch - length < kShortestGap) {
@@ -70,12 +72,34 @@ const StoredTensor& first_cut(const Catalog& catalog, std::size_t file, std::int
 }  // namespace
 
 std::vector<Read> plan_reads(const StoredTensor& tensor, const ShardFinder& finder,
-                             const Region& region) {
+                             const Portion& portion) {
   std::vector<Read> reads;
-  for (const std::size_t shard : finder.find(region.ranges)) {
-    for (BoxOp& copy : copies_between(Region::dense(tensor.ranges(shard), tensor.dtype), region)) {
+  for (const std::size_t shard : finder.find(portion.ranges)) {
+    for (BoxOp& copy :
+         copies_between(Portion::dense(tensor.ranges(shard), tensor.dtype), portion)) {
       reads.push_back({&tensor, shard, std::move(copy)});
     }
+  }
+  return reads;
+}
+
+std::vector<Read> plan_reads(const StoredTensor& tensor, const ShardFinder& finder,
+                             const Region& region, DType dtype) {
+  std::set<std::size_t> shards;
+  for (const Lattice& indices : unravel(region.with_itself(), tensor.shape, tensor.shape)) {
+    ShardRanges hull;
+    for (std::size_t d = 0; d < tensor.shape.size(); ++d) hull.push_back({indices.reach(d)});
+    for (const std::size_t shard : finder.find(hull)) shards.insert(shard);
+  }
+  std::vector<Read> reads;
+  for (const std::size_t shard : shards) {
+    Regions met;
+    for (const Region& stored : regions_of(tensor.ranges(shard), tensor.shape))
+      compose(region.reversed(), stored, met);
+    Regions in_order;
+    for (Region& part : met) append_ascending(std::move(part), in_order);
+    for (const Region& part : in_order)
+      reads.push_back({&tensor, shard, copy_of(part.reversed(), tensor.dtype, dtype)});
   }
   return reads;
 }
@@ -88,7 +112,7 @@ void Reader::add(Read read) {
 void Reader::add_window(std::span<const Read> reads, Range window, char* to) {
   for (const Read& read : reads) {
     std::vector<BoxOp> parts;
-    append_window(read.copy, End::kDestination, window, parts);
+    append_window(read.copy, CopyEnd::kDestination, window, parts);
     for (BoxOp& part : parts) add({read.tensor, read.shard, std::move(part), to});
   }
 }
@@ -103,9 +127,9 @@ void Reader::flush() {
             [&](const Read& a, const Read& b) { return place(a) < place(b); });
   std::vector<Task> tasks;
   for (auto first = reads.begin(), last = first; first != reads.end(); first = last) {
-    Range wanted = reach(first->copy, End::kSource);
+    Range wanted = reach(first->copy, CopyEnd::kSource);
     for (; last != reads.end() && place(*last) == place(*first); ++last) {
-      const Range more = reach(last->copy, End::kSource);
+      const Range more = reach(last->copy, CopyEnd::kSource);
       wanted = {std::min(wanted.start, more.start), std::max(wanted.stop, more.stop)};
     }
     const std::int64_t start = wanted.start / kChunkBytes * kChunkBytes;
@@ -183,7 +207,7 @@ std::int64_t Reader::run(const Task& task) const {
     const Range chunk{at, std::min(at + kChunkBytes, shard_bytes)};
     bool wanted = task.reads.empty();
     for (std::size_t r = 0; r < parts.size(); ++r) {
-      append_window(task.reads[r].copy, End::kSource, chunk, parts[r]);
+      append_window(task.reads[r].copy, CopyEnd::kSource, chunk, parts[r]);
       wanted |= !parts[r].empty();
     }
     if (!wanted) continue;

@@ -19,9 +19,13 @@ struct Read {
   char* to = nullptr;  ///< In host memory.
 };
 
-/// The reads that fill a region, with `to` unset.
+/// The reads that fill a portion, with `to` unset.
 std::vector<Read> plan_reads(const StoredTensor& tensor, const ShardFinder& finder,
-                             const Region& region);
+                             const Portion& portion);
+
+/// Likewise for a region from the tensor's elements to offsets in an array of `dtype`.
+std::vector<Read> plan_reads(const StoredTensor& tensor, const ShardFinder& finder,
+                             const Region& region, DType dtype);
 
 /// Reads parts of shards on several threads, in the order of the files. Each chunk is read once for
 /// all that want it, into the thread's own buffer, and is checked before any of it is passed on.

@@ -1,5 +1,7 @@
 // save, in three steps: the leader prepares the folder, all write their files, the leader commits.
 
+#include <algorithm>
+
 #include "shardmesh/checkpoint/checkpoint.h"
 #include "shardmesh/checkpoint/copies.h"
 #include "shardmesh/checkpoint/draft.h"
@@ -13,6 +15,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/device/tensor/whole.h"
 
 namespace shardmesh {
 namespace checkpoint {
@@ -69,6 +72,16 @@ void check_nothing_is_dropped(const std::string& directory, const NamedTensors& 
   }
 }
 
+/// Cuts the first dimension that has an index for every process, or else the longest.
+Layout layout_to_save(const View& view) {
+  const Mesh hosts = hosts_of(kOperation, *Session::current(), view.tensors());
+  const Dims& shape = view.shape();
+  if (shape.empty()) return Layout::replicated(hosts, 0);
+  const auto cut =
+      std::ranges::max_element(shape, {}, [&](auto size) { return std::min(size, hosts.size()); });
+  return Layout::batch_sharded(hosts, "client", std::ssize(shape), cut - shape.begin());
+}
+
 /// The tensors in order, with no reduction pending.
 std::vector<DTensor> resolve(const NamedTensors& tensors, const Streams& streams, Device& device) {
   std::vector<DTensor> all;
@@ -106,12 +119,12 @@ class ComponentSource {
       const StoredTensor& stored = draft_.catalog.tensors[window.tensor];
       const std::int64_t position = draft_.positions[window.tensor][window.shard];
       const Tensor component = component_at(window.tensor, position);
-      const Region held{tensor.layout().shard_ranges(tensor.shape(), position), tensor.dtype(),
-                        component.strides()};
+      const Portion held{tensor.layout().shard_ranges(tensor.shape(), position), tensor.dtype(),
+                         component.strides()};
       std::vector<BoxOp> parts;
       for (const BoxOp& copy :
-           copies_between(held, Region::dense(stored.ranges(window.shard), stored.dtype))) {
-        append_window(copy, End::kDestination, window.bytes, parts);
+           copies_between(held, Portion::dense(stored.ranges(window.shard), stored.dtype))) {
+        append_window(copy, CopyEnd::kDestination, window.bytes, parts);
       }
       const char* from = static_cast<const char*>(component.data());
       if (!component.memory().is_gpu() && is_one_run(parts)) {
@@ -240,6 +253,31 @@ void save(const std::string& directory, const NamedTensors& tensors,
     replacement.reset();  // Another member may be next to lock the folder.
     return "";
   });
+}
+
+template <>
+void save<void>(const std::string& directory, const NamedViews& views,
+                const CheckpointOptions& options, Device& device) {
+  using namespace checkpoint;  // NOLINT(google-build-using-namespace)
+  NamedTensors tensors;
+  std::vector<std::string> names;
+  std::vector<View> copied;
+  std::vector<Layout> layouts;
+  for (const auto& [name, view] : views) {
+    if (!view.mosaic()) {
+      tensors.emplace_hint(tensors.end(), name, view.tensors()[0]);
+      continue;
+    }
+    names.push_back(name);
+    copied.push_back(view);
+    layouts.push_back(layout_to_save(view));
+  }
+  if (!copied.empty()) {
+    const std::vector<DTensor> copies =
+        device.relayout(copied, layouts, {.streams = options.streams});
+    for (std::size_t c = 0; c < copies.size(); ++c) tensors.emplace(names[c], copies[c]);
+  }
+  save(directory, tensors, options, device);
 }
 
 }  // namespace shardmesh

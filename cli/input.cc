@@ -2,6 +2,7 @@
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/notation/torch.h"
 
 namespace shardmesh::cli {
 namespace {
@@ -40,8 +41,8 @@ std::vector<Parameter> with_context_parameters(std::vector<Parameter> own) {
               {"--rank", "N", "The tensor's rank, for text that leaves it open"},
               {.name = "--order",
                .value = "ORDER",
-               .help = "What _StridedShard means on sizes where PyTorch has two meanings",
-               .choices = {"fully_shard"}},
+               .help = "What _StridedShard means where PyTorch has two meanings",
+               .choices = {"fully_shard", "distribute_tensor"}},
               {"--device-ids", "", "HLO and Shardy text numbers devices, not mesh positions"}});
   return own;
 }
@@ -57,7 +58,7 @@ NotationContext context_argument(const Arguments& arguments, const Console& cons
       throw UsageError("--rank differs from that of --shape; give only the shape");
     }
   }
-  if (arguments.has("--order")) context.order = StridedOrder::kFullyShard;
+  if (arguments.has("--order")) context.order = parse_strided_order(arguments["--order"]);
   if (arguments.has("--device-ids")) context.numbering = Numbering::kDevices;
   context.on_note = [&console](const std::string& text) { console.note(text); };
   return context;

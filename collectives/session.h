@@ -74,8 +74,8 @@ class Session {
                                          const std::vector<Mesh>& meshes) const;
   /// For a rank of this process.
   Memory memory_of(const Rank& rank) const;
-  /// A slot in `memory` that is none of the logical devices.
-  Slot slot_in(std::string_view operation, Memory memory, std::int32_t process) const;
+  /// The number of a device of this process that has `memory`.
+  std::int32_t device_in(std::string_view operation, Memory memory) const;
 
   /// Waits for a GPU's work; in a job, with the deadline.
   void wait(Marker& marker) const;

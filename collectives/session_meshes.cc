@@ -49,6 +49,8 @@ std::shared_ptr<const BoundMesh> Session::bind(std::string_view operation, const
   std::erase_if(bound.positions, [&](std::int64_t p) { return !bound.own[p].present(); });
   for (const std::int64_t position : bound.positions) {
     if (!gpu || placement[position].index < num_gpus()) continue;
+    // A lone array may be on a GPU that no logical one maps to.
+    if (mesh.is_single_device() && !links_ && placement[0].index < gpu_support().num_gpus) continue;
     if (num_gpus() == 0) {
       fail<Unavailable>("{}: mesh {} needs a GPU, but {}", operation, mesh.summary(),
                         gpu_support().problem);
@@ -96,18 +98,15 @@ Memory Session::memory_of(const Rank& rank) const {
   return Memory::gpu(links_ ? links_->gpu() : rank.unit % gpu_support().num_gpus);
 }
 
-Slot Session::slot_in(std::string_view operation, Memory memory, std::int32_t process) const {
-  Slot slot{.rank = {process, memory.kind, memory.ordinal}, .index = -1};
-  if (!links_) return slot;
+std::int32_t Session::device_in(std::string_view operation, Memory memory) const {
+  if (!links_) return memory.ordinal;
   if (memory.is_gpu() && memory.ordinal != links_->gpu()) {
     fail(
         "{}: the array is on {}, but this rank uses GPU {}; move it there, or pass gpu to "
         "initialize",
         operation, memory.to_string(), links_->gpu());
   }
-  slot.rank.unit = 0;
-  slot.host = topology_.knows(process) ? topology_.clients[process].host : process;
-  return slot;
+  return 0;
 }
 
 }  // namespace shardmesh

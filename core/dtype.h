@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 
@@ -52,5 +53,8 @@ constexpr bool enters_with_identity(Reduction reduction) {
 void check_reducible(std::string_view operation, DType dtype, Reduction reduction);
 /// Throws InvalidArgument unless the types are equal or both real floating point.
 void check_castable(std::string_view operation, DType from, DType to);
+
+/// A constant: sixteen bytes of equal elements.
+using Fill = std::array<std::uint8_t, 16>;
 
 }  // namespace shardmesh

@@ -18,6 +18,12 @@ class InvalidArgument : public Error {
   using Error::Error;
 };
 
+/// An index that a tensor does not have.
+class OutOfRange : public InvalidArgument {
+ public:
+  using InvalidArgument::InvalidArgument;
+};
+
 /// Malformed text. `offset()` is the byte of the input at which the fault lies.
 class ParseError : public InvalidArgument {
  public:

@@ -8,8 +8,13 @@ namespace shardmesh::limits {
 inline constexpr std::int64_t kDevices = std::int64_t{1} << 20;
 inline constexpr std::int64_t kMeshAxes = 32;
 inline constexpr std::int64_t kTensorRank = 32;
-/// The product, over a layout's dimensions, of their numbers of segments.
+/// The segments or explicit ranges of one dimension. It also limits their product over a layout's
+/// dimensions, in which a pattern that repeats counts once.
 inline constexpr std::int64_t kSegments = std::int64_t{1} << 16;
+/// The ranges that a shard has of one dimension, where they must be listed one by one.
+inline constexpr std::int64_t kListedRanges = std::int64_t{1} << 26;
+/// The strided boxes that one step of a view may cut its tensors into.
+inline constexpr std::int64_t kViewBoxes = std::int64_t{1} << 22;
 /// Bytes in the name of a mesh, an axis or a device.
 inline constexpr std::int64_t kNameBytes = 256;
 /// Bytes in the text or proto form of a mesh or layout.

@@ -1,6 +1,7 @@
 #include "shardmesh/device/collective_ops.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "shardmesh/collectives/communicator.h"
@@ -10,6 +11,8 @@
 #include "shardmesh/core/hash.h"
 #include "shardmesh/core/text.h"
 #include "shardmesh/device/exec/request.h"
+#include "shardmesh/device/tensor/aliases.h"
+#include "shardmesh/device/views.h"
 #include "shardmesh/device/worker.h"
 #include "shardmesh/layout/partition.h"
 #include "shardmesh/mesh/mesh_text.h"
@@ -17,7 +20,47 @@
 namespace shardmesh {
 namespace {
 
-/// One collective: edits the layouts that the planner sees on each side, then runs.
+/// Gives each component two leading dimensions of size 1, or drops them.
+std::int64_t add_two_dims(std::size_t /*c*/, TensorForm& form) {
+  form.shape.insert(form.shape.begin(), 2, 1);
+  form.strides.insert(form.strides.begin(), 2, 0);
+  return 0;
+}
+std::int64_t drop_two_dims(std::size_t /*c*/, TensorForm& form) {
+  for (Dims* dims : {&form.shape, &form.strides}) dims->erase(dims->begin(), dims->begin() + 2);
+  return 0;
+}
+
+/// Puts the box at each position of one layout where the other has that of `target_of(position)`.
+template <class TargetOf>
+Mosaic move_components(const Dims& shape, const Layout& from, const Layout& to,
+                       TargetOf target_of) {
+  std::vector<std::array<Partition, 2>> dims;
+  for (std::int64_t d = 0; d < std::ssize(shape); ++d) {
+    dims.push_back({Partition(from.mesh(), from.split(d), shape[d]),
+                    Partition(to.mesh(), to.split(d), shape[d])});
+  }
+  const Dims strides = dense_strides(shape);
+  std::vector<Mosaic::Patch> patches;
+  for (std::int64_t p = 0; p < from.mesh().num_positions(); ++p) {
+    Region box;
+    for (std::size_t d = 0; d < dims.size(); ++d) {
+      const auto& [before, after] = dims[d];
+      const Range held = before.range(0, before.piece_of(p));
+      box.from += held.start * strides[d];
+      box.to += after.range(0, after.piece_of(target_of(p))).start * strides[d];
+      box.axes.push_back({held.size(), strides[d], strides[d]});
+    }
+    if (box.num_elements() > 0) patches.push_back({std::move(box)});
+  }
+  return {shape, std::move(patches)};
+}
+
+/// One collective, as a relayout.
+///
+/// A broadcast and a permutation move components, and replicas need not be equal for them. So they
+/// see the tensor *stacked*: with one leading dimension over the other axes that split nothing, and
+/// a second over those of the group. A broadcast is then `stacked[:, root:root+1]`, replicated.
 class Collective {
  public:
   Collective(std::string_view operation, const DTensor& tensor, const Axes& axes)
@@ -27,7 +70,8 @@ class Collective {
         axes_(axes),
         splits_(layout_.splits()),
         partial_(layout_.partial()),
-        bound_(Session::current()->bind(operation, layout_.mesh())) {
+        source_(tensor) {
+    Session::current()->bind(operation, layout_.mesh());
     if (axes.empty()) fail("{}: no mesh axis is given; name one or more", operation);
     for (const std::string& axis : axes) {
       const std::optional<int> index = layout_.mesh().find_axis(axis);
@@ -50,7 +94,8 @@ class Collective {
       if (!contains(pending.axes, axis)) pending.axes.push_back(axis);
       std::erase(partial_.axes, axis);
     }
-    from_ = {Layout(splits_, layout_.mesh(), pending), bound_->placement, bound_->positions};
+    const Layout seen(splits_, layout_.mesh(), pending);
+    if (seen != layout_) source_ = alias(tensor_, tensor_.shape(), seen);
   }
 
   void gather() {
@@ -63,6 +108,7 @@ class Collective {
       Split& split = splits_[*dim];
       std::erase(split.axes, axis);
       split.sizes.clear();
+      split.ranges.clear();
       if (split.axes.empty()) split = {};
     }
   }
@@ -71,6 +117,7 @@ class Collective {
     Split& split = splits_[resolve_dim(operation_, tensor_.shape(), dim)];
     split.axes.insert(split.axes.end(), axes_.begin(), axes_.end());
     split.sizes.clear();
+    split.ranges.clear();
   }
 
   void broadcast(std::int64_t root) {
@@ -79,16 +126,13 @@ class Collective {
       fail("broadcast: the root is {}, but a group has {} members; they count from 0", root,
            group_.size());
     }
-    std::vector<Slot> slots = bound_->placement.slots();
-    for (std::int64_t p = 0; p < std::ssize(slots); ++p) {
-      if (group_.index_of(p) != root) slots[p].host = -1;
-    }
-    const Layout seen = without_replicas(axes_);
-    from_ = {seen, Placement(slots), bound_->positions};
-    to_ = {seen, bound_->placement, bound_->positions};
+    const DTensor all = stack_up(splits_, tensor_.shape());
+    source_ = slice(all, {Slice(), Slice{root, root + 1}});
+    std::vector<Split> splits = all.layout().splits();
+    splits[1] = {};
+    stacked_ = Layout(splits, layout_.mesh());
   }
 
-  // Each source device poses as the position that its component goes to.
   void permute(const Dims& targets) {
     Dims members(group_.size());
     std::iota(members.begin(), members.end(), 0);
@@ -102,24 +146,29 @@ class Collective {
       const std::int64_t member = group_.index_of(p);
       return p - group_.offset_of(member) + group_.offset_of(targets[member]);
     };
-    std::vector<Slot> slots = bound_->placement.slots();
-    for (std::int64_t p = 0; p < std::ssize(slots); ++p) slots[target_of(p)] = bound_->placement[p];
-    for (std::size_t d = 0; d < splits_.size(); ++d) permute_sizes(d, target_of);
-    Dims positions = bound_->positions;
-    std::transform(positions.begin(), positions.end(), positions.begin(), target_of);
-    const Layout seen = without_replicas({});
-    from_ = {seen, Placement(slots), positions};
-    to_ = {seen, bound_->placement, bound_->positions};
+    // With the pieces of each dimension end to end, every component is one box.
+    std::vector<Split> before;
+    std::vector<Split> after;
+    Dims shape;
+    for (std::size_t d = 0; d < splits_.size(); ++d) {
+      const auto [old, landed] = permute_sizes(d, target_of);
+      const Axes& axes = splits_[d].axes;
+      before.push_back(axes.empty() ? Split() : Split{.axes = axes, .sizes = old});
+      after.push_back(axes.empty() ? Split() : Split{.axes = axes, .sizes = landed});
+      shape.push_back(std::reduce(old.begin(), old.end()));
+    }
+    const DTensor all = stack_up(before, shape);
+    after.insert(after.begin(), all.layout().splits().begin(), all.layout().splits().begin() + 2);
+    stacked_ = Layout(after, layout_.mesh());
+    source_ = View({all}, move_components(all.shape(), all.layout(), *stacked_, target_of));
   }
 
   DTensor run(const RelayoutOptions& options, Device& device) const {
-    const Request request{&tensor_,
-                          nullptr,
-                          Layout(splits_, layout_.mesh(), partial_, layout_.type()),
-                          options.dtype.value_or(tensor_.dtype()),
-                          from_,
-                          to_};
-    return device.run(operation_, {&request, 1}, options)[0];
+    const Layout layout(splits_, layout_.mesh(), partial_, layout_.type());
+    const Request request{
+        source_, {}, stacked_.value_or(layout), options.dtype.value_or(tensor_.dtype())};
+    const DTensor result = device.run(operation_, {&request, 1}, options)[0];
+    return stacked_ ? alias(result, tensor_.shape(), layout, drop_two_dims) : result;
   }
 
  private:
@@ -141,23 +190,28 @@ class Collective {
     }
   }
 
-  /// With every unsplit axis but `except` pending. On both sides, that keeps the planner from
-  /// taking one replica for another.
-  Layout without_replicas(const Axes& except) const {
-    Partial all{layout_.mesh().dim_names()};
-    std::erase_if(all.axes,
-                  [&](const auto& axis) { return dim_split_by(axis) || contains(except, axis); });
-    return {splits_, layout_.mesh(), all};
+  /// The components, as those of a tensor with these splits and this shape, stacked.
+  DTensor stack_up(std::vector<Split> splits, Dims shape) const {
+    const Mesh& mesh = layout_.mesh();
+    Axes others = mesh.dim_names();
+    Axes own = axes_;
+    std::erase_if(others,
+                  [&](const auto& axis) { return dim_split_by(axis) || contains(axes_, axis); });
+    std::erase_if(own, [&](const auto& axis) { return dim_split_by(axis); });
+    splits.insert(splits.begin(), {Split{others}, Split{own}});
+    shape.insert(shape.begin(), {AxisSet(mesh, others).size(), AxisSet(mesh, own).size()});
+    return alias(tensor_, shape, Layout(std::move(splits), mesh), add_two_dims);
   }
 
+  /// The sizes of a dimension's pieces, before and after.
   template <class TargetOf>
-  void permute_sizes(std::size_t dim, TargetOf target_of) {
+  std::pair<Dims, Dims> permute_sizes(std::size_t dim, TargetOf target_of) {
     const Partition partition(layout_.mesh(), splits_[dim], tensor_.shape()[dim]);
     Dims before(partition.num_pieces());
     for (std::int64_t k = 0; k < std::ssize(before); ++k) before[k] = partition.piece_size(k);
     Dims after(before.size(), -1);
     bool fits = true;
-    for (std::int64_t p = 0; p < bound_->placement.size(); ++p) {
+    for (std::int64_t p = 0; p < layout_.mesh().num_positions(); ++p) {
       const std::int64_t size = before[partition.piece_of(p)];
       std::int64_t& landed = after[partition.piece_of(target_of(p))];
       fits = fits && (landed < 0 || landed == size);
@@ -173,6 +227,7 @@ class Collective {
           layout_.summary(), dim);
     }
     if (after != before) splits_[dim] = {.axes = splits_[dim].axes, .sizes = after};
+    return {before, after};
   }
 
   std::string_view operation_;
@@ -182,9 +237,8 @@ class Collective {
   AxisSet group_;
   std::vector<Split> splits_;  // Of the result, as is `partial_`.
   Partial partial_;
-  std::shared_ptr<const BoundMesh> bound_;
-  std::optional<Disguise> from_;
-  std::optional<Disguise> to_;
+  View source_;
+  std::optional<Layout> stacked_;  // That of the result, if the source is stacked.
 };
 
 /// `Device::synchronize`, but for failures of other groups, which are not a barrier's concern.

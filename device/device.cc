@@ -1,23 +1,19 @@
 #include "shardmesh/device/device.h"
 
 #include <algorithm>
+#include <array>
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/exec/borrowed.h"
 #include "shardmesh/device/exec/own_gpus.h"
 #include "shardmesh/device/exec/plan_cache.h"
 #include "shardmesh/device/exec/run.h"
+#include "shardmesh/device/tensor/whole.h"
 #include "shardmesh/device/worker.h"
 #include "shardmesh/runtime/buffer.h"
 
 namespace shardmesh {
 namespace {
-
-/// A whole array as a source or destination that is none of the logical devices.
-Disguise as_lone_array(std::string_view operation, const Session& session, const DTensor& array) {
-  const Memory memory = array.form()->components[0].form.memory;
-  return {array.layout(), Placement({session.slot_in(operation, memory, session.self())}), {0}};
-}
 
 Tensor allocate_dense(const Dims& shape, DType dtype, Memory memory, const Resources& resources,
                       const QueuePtr& queue) {
@@ -98,15 +94,8 @@ DTensor Device::distribute(const Tensor& whole, const Layout& layout,
                            const RelayoutOptions& options) {
   constexpr std::string_view kOperation = "distribute";
   layout.check_shape(kOperation, whole.shape());
-  const auto session = Session::current();
-  const auto bound = session->bind(kOperation, layout.mesh());
-  const DTensor source(whole);
-  const Request request{&source,
-                        nullptr,
-                        layout,
-                        options.dtype.value_or(whole.dtype()),
-                        as_lone_array(kOperation, *session, source),
-                        Disguise{layout, bound->own, bound->positions}};
+  const DTensor source = on_own_device(kOperation, *Session::current(), whole);
+  const Request request{source, {}, layout, options.dtype.value_or(whole.dtype()), /*alone=*/true};
   return run(kOperation, {&request, 1}, options)[0];
 }
 
@@ -125,7 +114,7 @@ DTensor Device::relayout(const DTensor& tensor, const Layout& layout,
 std::vector<DTensor> Device::relayout(std::span<const DTensor> tensors,
                                       std::span<const Layout> layouts,
                                       const RelayoutOptions& options) {
-  return run("relayout", requests_for_layouts("relayout", tensors, layouts, options.dtype),
+  return run("relayout", requests_for_layouts("relayout", ends_of(tensors), layouts, options.dtype),
              options);
 }
 
@@ -136,32 +125,46 @@ void Device::relayout_into(const DTensor& tensor, const DTensor& out,
 
 void Device::relayout_into(std::span<const DTensor> tensors, std::span<const DTensor> outs,
                            const RelayoutOptions& options) {
-  run("relayout", requests_for_destinations("relayout", tensors, outs, options.dtype), options);
+  run("relayout",
+      requests_for_destinations("relayout", ends_of(tensors), ends_of(outs), options.dtype),
+      options);
 }
 
-Tensor Device::gather(const DTensor& tensor) {
+DTensor Device::relayout(const View& view, const Layout& layout, const RelayoutOptions& options) {
+  return relayout({&view, 1}, {&layout, 1}, options)[0];
+}
+
+std::vector<DTensor> Device::relayout(std::span<const View> views, std::span<const Layout> layouts,
+                                      const RelayoutOptions& options) {
+  return run("relayout", requests_for_layouts("relayout", ends_of(views), layouts, options.dtype),
+             options);
+}
+
+void Device::relayout_into(const View& view, const View& out, const RelayoutOptions& options) {
+  relayout_into({&view, 1}, {&out, 1}, options);
+}
+
+void Device::relayout_into(std::span<const View> views, std::span<const View> outs,
+                           const RelayoutOptions& options) {
+  run("relayout",
+      requests_for_destinations("relayout", ends_of(views), ends_of(outs), options.dtype), options);
+}
+
+Tensor Device::gather(const DTensor& tensor) { return gather(View(tensor)); }
+
+Tensor Device::gather(const View& view) {
   constexpr std::string_view kOperation = "gather";
   const auto session = Session::current();
-  if (tensor.num_components() == 0) {
+  if (std::ranges::all_of(view.tensors(), [](const DTensor& t) { return t.storage().empty(); })) {
     fail("{}: this process holds no device of mesh {}; relayout the tensor to a mesh that it is in",
-         kOperation, tensor.layout().mesh().summary());
+         kOperation, view.tensors()[0].layout().mesh().summary());
   }
-  // The destination is one replica in the host memory of each process.
-  std::vector<Slot> slots;
-  std::int64_t own = 0;
-  const auto bound = session->bind(kOperation, tensor.layout().mesh());
-  for (const Rank& rank : bound->placement.ranks()) {
-    if (!slots.empty() && slots.back().rank.process == rank.process) continue;
-    if (rank.process == session->self()) own = std::ssize(slots);
-    slots.push_back(session->slot_in(kOperation, Memory::host(), rank.process));
-  }
-  const Layout replicas =
-      Layout::replicated(Mesh::local({{"client", std::ssize(slots)}}), std::ssize(tensor.shape()));
-  Tensor whole =
-      allocate_dense(tensor.shape(), tensor.dtype(), Memory::host(), *resources_, nullptr);
-  const DTensor out(whole);
-  const Request request{&tensor,        &out,         replicas,
-                        tensor.dtype(), std::nullopt, Disguise{replicas, Placement(slots), {own}}};
+  const Mesh hosts = hosts_of(kOperation, *session, view.tensors());
+  Tensor whole = allocate_dense(view.shape(), view.dtype(), Memory::host(), *resources_, nullptr);
+  const DTensor out =
+      assemble(view.shape(), view.dtype(), Layout::replicated(hosts, std::ssize(view.shape())),
+               {whole}, {{hosts.local_positions()[0], 0}});
+  const Request request{view, out, out.layout(), view.dtype()};
   run(kOperation, {&request, 1}, {});
   session->await_agreement();
   return whole;
@@ -179,12 +182,11 @@ Tensor Device::copy(const Tensor& tensor, Memory memory, const Streams& streams)
 void Device::copy_into(const Tensor& tensor, const Tensor& out, const Streams& streams) {
   constexpr std::string_view kOperation = "copy";
   const auto session = Session::current();
-  const DTensor source(tensor);
-  const DTensor destination(out);
-  Request request = requests_for_destinations(kOperation, {&source, 1}, {&destination, 1}, {})[0];
-  request.from = as_lone_array(kOperation, *session, source);
-  request.to = as_lone_array(kOperation, *session, destination);
-  run(kOperation, {&request, 1}, {.streams = streams});
+  const DTensor source = on_own_device(kOperation, *session, tensor);
+  const DTensor destination = on_own_device(kOperation, *session, out);
+  const std::array<End, 2> ends = {source, destination};
+  run(kOperation, requests_for_destinations(kOperation, {ends.data(), 1}, {&ends[1], 1}, {}),
+      {.streams = streams});
   if (!out.memory().is_gpu()) session->await_agreement();
 }
 

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "shardmesh/device/dtensor.h"
 #include "shardmesh/device/options.h"
+#include "shardmesh/device/view.h"
 
 namespace shardmesh {
 
@@ -64,6 +64,16 @@ class Device {
 
   /// The whole tensor, dense, in the host memory of every process that holds a device of its mesh.
   Tensor gather(const DTensor& tensor);
+
+  // The same for views, to which DTensors convert. A destination's other elements stay as they are.
+  DTensor relayout(const View& view, const Layout& layout, const RelayoutOptions& options = {});
+  std::vector<DTensor> relayout(std::span<const View> views, std::span<const Layout> layouts,
+                                const RelayoutOptions& options = {});
+  void relayout_into(const View& view, const View& out, const RelayoutOptions& options = {});
+  void relayout_into(std::span<const View> views, std::span<const View> outs,
+                     const RelayoutOptions& options = {});
+  Tensor gather(const View& view);
+
   /// A dense copy, in the host's memory or in the tensor's own.
   Tensor copy(const Tensor& tensor, Memory memory, const Streams& streams = {});
   /// Likewise into `out`, which must have the same shape and not overlap it; casts to its dtype.
@@ -77,7 +87,8 @@ class Device {
   /// Drops the cached plans, and gives cached memory back to the system.
   void empty_cache();
 
-  /// Plans, or finds the plan, and runs it. For the operations that are built on a Device.
+  /// Plans, or finds the plan, and runs it; returns the results that it allocates. For the
+  /// operations that are built on a Device.
   std::vector<DTensor> run(std::string_view operation, std::span<const Request> requests,
                            const RelayoutOptions& options);
   const std::shared_ptr<Resources>& resources() const { return resources_; }
@@ -89,5 +100,14 @@ class Device {
 
 /// The Device behind the free functions. It lives until the process ends.
 Device& default_device();
+
+/// What a relayout of a view would do; it moves nothing. `hosts` is as for the plan of one tensor.
+Plan plan(const View& view, const Layout& layout, const PlanOptions& options = {},
+          const std::vector<std::int32_t>& hosts = {});
+Plan plan(const View& view, const View& out, const PlanOptions& options = {},
+          const std::vector<std::int32_t>& hosts = {});
+/// For a source of the shape and dtype of `out` that has not been made.
+Plan plan(const Layout& layout, const View& out, const PlanOptions& options = {},
+          const std::vector<std::int32_t>& hosts = {});
 
 }  // namespace shardmesh

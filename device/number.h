@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <complex>
 #include <cstdint>
 #include <string>
@@ -15,8 +14,7 @@ namespace shardmesh {
 /// One number of any kind, kept exactly. An immutable value, safe to share between threads.
 class Number {
  public:
-  /// Sixteen bytes of equal elements.
-  using Pattern = std::array<std::uint8_t, 16>;
+  using Pattern = Fill;
 
   // NOLINTBEGIN(google-explicit-constructor): literals convert.
   template <class Real, class = std::enable_if_t<std::is_arithmetic_v<Real>>>

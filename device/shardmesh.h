@@ -8,6 +8,7 @@
 #include "shardmesh/device/collective_ops.h"
 #include "shardmesh/device/creation.h"
 #include "shardmesh/device/device.h"
+#include "shardmesh/device/halo.h"
 #include "shardmesh/device/iterator.h"
 #include "shardmesh/device/transfer.h"
 #include "shardmesh/device/views.h"
@@ -48,6 +49,22 @@ inline void relayout_into(const DTensor& tensor, const DTensor& out,
 }
 
 inline Tensor gather(const DTensor& tensor) { return default_device().gather(tensor); }
+
+inline DTensor relayout(const View& view, const Layout& layout,
+                        const RelayoutOptions& options = {}) {
+  return default_device().relayout(view, layout, options);
+}
+
+inline std::vector<DTensor> relayout(std::span<const View> views, std::span<const Layout> layouts,
+                                     const RelayoutOptions& options = {}) {
+  return default_device().relayout(views, layouts, options);
+}
+
+inline void relayout_into(const View& view, const View& out, const RelayoutOptions& options = {}) {
+  default_device().relayout_into(view, out, options);
+}
+
+inline Tensor gather(const View& view) { return default_device().gather(view); }
 
 inline void synchronize() { Device::synchronize(); }
 

@@ -16,8 +16,8 @@ constexpr std::string_view kOperation = "Transfer";
 }  // namespace
 
 struct Transfer::State {
-  std::vector<DTensor> sources;
-  std::vector<DTensor> destinations;
+  std::vector<View> sources;
+  std::vector<View> destinations;
   std::shared_ptr<Resources> resources;
   std::unique_ptr<Executable> executable;
   std::optional<Binding> binding;
@@ -30,20 +30,29 @@ struct Transfer::State {
   std::uint64_t buffer_changes = 0;
 };
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the released signature.
 Transfer::Transfer(std::vector<DTensor> sources, std::vector<DTensor> destinations,
                    const PlanOptions& options, Device& device)
+    : Transfer(device, {sources.begin(), sources.end()}, {destinations.begin(), destinations.end()},
+               options) {}
+
+Transfer::Transfer(Device& device, std::vector<View> sources, std::vector<View> destinations,
+                   const PlanOptions& options)
     : state_(std::make_unique<State>()) {
   State& s = *state_;
   s.sources = std::move(sources);
   s.destinations = std::move(destinations);
   s.resources = device.resources();
-  s.requests = requests_for_destinations(kOperation, s.sources, s.destinations, std::nullopt);
-  for (const auto* tensors : {&s.sources, &s.destinations}) {
-    for (const DTensor& tensor : *tensors) {
-      for (const DTensor::Storage& storage : tensor.storage()) {
-        if (storage.buffer->tether()) s.tethers.push_back(storage.buffer->tether());
-      }
+  s.requests = requests_for_destinations(kOperation, ends_of(s.sources), ends_of(s.destinations),
+                                         std::nullopt);
+  const auto add_tethers = [&](const DTensor& tensor) {
+    for (const DTensor::Storage& storage : tensor.storage()) {
+      if (storage.buffer->tether()) s.tethers.push_back(storage.buffer->tether());
     }
+  };
+  for (const Request& request : s.requests) {
+    std::ranges::for_each(request.source.tensors, add_tethers);
+    std::ranges::for_each(request.out.tensors, add_tethers);
   }
   const std::vector<Request>& requests = s.requests;
   const auto session = Session::current();

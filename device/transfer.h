@@ -16,6 +16,11 @@ class Transfer {
   /// nothing. Throws InvalidArgument, or OutOfMemory.
   Transfer(std::vector<DTensor> sources, std::vector<DTensor> destinations,
            const PlanOptions& options = {}, Device& device = default_device());
+  /// The same for views. It is a template so that lists of DTensors in braces are not ambiguous.
+  template <class = void>
+  Transfer(std::vector<View> sources, std::vector<View> destinations,
+           const PlanOptions& options = {}, Device& device = default_device())
+      : Transfer(device, std::move(sources), std::move(destinations), options) {}
   Transfer(Transfer&&) noexcept;
   Transfer& operator=(Transfer&&) noexcept;
   ~Transfer();
@@ -31,6 +36,10 @@ class Transfer {
 
  private:
   struct State;
+
+  Transfer(Device& device, std::vector<View> sources, std::vector<View> destinations,
+           const PlanOptions& options);
+
   std::unique_ptr<State> state_;
 };
 

@@ -91,7 +91,7 @@ class Search {
                                       [&](const auto& output) { return has(output, dimension); });
     // Repeated pieces would enter a reduction twice.
     if (sharding.kind == Sharding::kWhole || (reduced && split.repeat) ||
-        (sharding.contiguous && split.segments.size() > 1)) {
+        (sharding.contiguous && split.scatters())) {
       return false;
     }
     std::vector<Split>& options = options_[dimension];

@@ -111,7 +111,7 @@ void probe(Caller& call, const Signature& signature, const Choice& choice,
   for (std::size_t d = 0; d < choice.splits.size(); ++d) {
     const Split& split = choice.splits[d];
     const std::int64_t extent = signature.dimensions[d].extent;
-    extents.push_back(split.axes.empty() ? extent : std::min(extent, split.block));
+    extents.push_back(split.axes.empty() ? extent : std::min(extent, split.block_of(0)));
   }
   std::vector<Tensor> zeros;
   zeros.reserve(given.size());

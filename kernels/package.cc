@@ -52,7 +52,7 @@ bool is_plain(const DTensor& tensor) {
 
 bool overlaps(const DTensor& destination, std::span<const DTensor> inputs) {
   try {
-    check_destinations("kernel", inputs, {&destination, 1});
+    check_destinations("kernel", ends_of(inputs), std::vector<End>{destination});
     return false;
   } catch (const InvalidArgument&) {
     return true;
@@ -134,7 +134,7 @@ std::vector<std::pair<std::string, DTensor>> Package::operator()(const Inputs& i
   for (const std::optional<DTensor>& given : invocation.destinations) {
     if (given) destinations.push_back(*given);
   }
-  check_destinations(manifest.op, {}, destinations);
+  check_destinations(manifest.op, {}, ends_of(destinations));
   const Choice choice = choose(manifest.op, invocation, options, /*needs_gpus=*/true);
 
   const std::shared_ptr<const Session> session = Session::current();

@@ -19,7 +19,9 @@ Scope scope_at(const Manifest& manifest, const Invocation& invocation, const Cho
     const Dimension& dimension = invocation.signature.dimensions[d];
     if (!dimension.sharding.contiguous || choice.splits[d].axes.empty()) continue;
     const Partition partition(choice.mesh, choice.splits[d], dimension.extent);
-    scope.slots[slot + 2] = partition.range(0, partition.piece_of(position)).start;
+    const std::int64_t piece = partition.piece_of(position);
+    const std::vector<Range> held = partition.ranges(piece);
+    scope.slots[slot + 2] = (held.empty() ? partition.range(0, piece) : held[0]).start;
   }
   for (std::size_t t = 0; t < scope.shapes.size(); ++t) {
     const Signature::Operand& operand = invocation.operand(t);

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/layout/partition.h"
 #include "shardmesh/mesh/mesh_text.h"
 
 namespace shardmesh {
@@ -72,16 +74,45 @@ std::int64_t count_pieces(const Split& split, const Mesh& mesh) {
   return pieces;
 }
 
-void check_splits(const std::vector<Split>& splits, const Mesh& mesh) {
-  std::int64_t segments = 1;
-  for (const Split& split : splits) {
-    split.check();
-    if (!split.sizes.empty() && std::ssize(split.sizes) != count_pieces(split, mesh)) {
-      fail("Layout: {} sizes are given, but {} makes {} pieces on mesh {}; give one for each",
-           split.sizes.size(), fmt::join(split.axes, "*"), count_pieces(split, mesh),
-           mesh.summary());
+void check_count(std::string_view field, std::size_t given, const Split& split, const Mesh& mesh) {
+  if (given > 0 && static_cast<std::int64_t>(given) != count_pieces(split, mesh)) {
+    fail("Layout: {} {} are given, but {} makes {} pieces on mesh {}; give one for each", given,
+         field, fmt::join(split.axes, "*"), count_pieces(split, mesh), mesh.summary());
+  }
+}
+
+/// Equal placements get equal spellings.
+void normalize(Split& split) {
+  if (split.axes.size() == 1 && split.rule == SplitRule::kFlat) split.rule = SplitRule::kNested;
+  if (!split.blocks.empty() && std::ranges::min(split.blocks) == std::ranges::max(split.blocks)) {
+    split.block = std::exchange(split.blocks, {})[0];
+  }
+  for (std::vector<Range>& own : split.ranges) {
+    for (const Range range : std::exchange(own, {})) {
+      if (range.empty()) continue;
+      if (own.empty() || own.back().stop != range.start) own.push_back(range);
+      own.back().stop = range.stop;
     }
-    segments *= std::max<std::int64_t>(std::ssize(split.segments), 1);
+  }
+}
+
+/// The most parts that a piece has of a dimension, counting a pattern that repeats once.
+std::int64_t count_parts(const Split& split, const Mesh& mesh) {
+  std::size_t most = std::max<std::size_t>(split.segments.size(), 1);
+  for (const std::vector<Range>& own : split.ranges) most = std::max(most, own.size());
+  const auto listed = static_cast<std::int64_t>(most);
+  if (listed == 1 || listed > limits::kSegments) return listed;
+  return std::min(listed, Partition(mesh, split, split.fixed_size().value_or(0)).num_segments());
+}
+
+void check_splits(std::vector<Split>& splits, const Mesh& mesh) {
+  std::int64_t segments = 1;
+  for (Split& split : splits) {
+    split.check();
+    check_count("sizes", split.sizes.size(), split, mesh);
+    check_count("lists of ranges", split.ranges.size(), split, mesh);
+    normalize(split);
+    segments *= count_parts(split, mesh);
     if (segments > limits::kSegments) {
       fail("Layout: there are more than {} segments; use fewer", limits::kSegments);
     }
@@ -110,10 +141,6 @@ Layout::Layout(std::vector<Split> splits, Mesh mesh, Partial partial, LayoutType
   check_axes(splits, mesh, partial);
   check_splits(splits, mesh);
 
-  // Equal placements get equal spellings.
-  for (Split& split : splits) {
-    if (split.axes.size() == 1 && split.rule == SplitRule::kFlat) split.rule = SplitRule::kNested;
-  }
   if (partial.axes.empty()) partial = {};
   std::sort(partial.axes.begin(), partial.axes.end(),
             [&](const auto& a, const auto& b) { return mesh.axis_index(a) < mesh.axis_index(b); });
@@ -126,6 +153,11 @@ Layout::Layout(std::vector<Split> splits, Mesh mesh, Partial partial, LayoutType
     hasher.add(split.axes.size()).add(split.rule).add(split.block).add(split.repeat);
     hasher.add(split.wildcard).add_all(split.sizes).add_all(split.segments);
     for (const std::string& axis : split.axes) hasher.add_text(axis);
+    for (const std::int64_t block : split.blocks) hasher.add(block);
+    for (const std::vector<Range>& own : split.ranges) {
+      hasher.add(own.size());
+      for (const Range range : own) hasher.add(range.start).add(range.stop);
+    }
   }
   decltype(Data::pieces) pieces{};
   for (std::size_t d = 0; d < splits.size(); ++d) {

@@ -33,8 +33,21 @@ void check_size(std::string_view operation, const Layout& layout, std::int64_t d
   }
   if (const auto fixed = split.fixed_size(); fixed && *fixed != size) {
     fail("{}: dimension {} has size {}, but the {} of layout {} add up to {}; make them agree",
-         operation, dim, size, split.sizes.empty() ? "segments" : "sizes", layout.summary(),
-         *fixed);
+         operation, dim, size,
+         !split.ranges.empty() ? "ranges"
+         : split.sizes.empty() ? "segments"
+                               : "sizes",
+         layout.summary(), *fixed);
+  }
+  if (split.rule != SplitRule::kZigzag) return;
+  const std::int64_t chunks = 2 * layout.num_shards(dim);
+  const Dims parts = split.segments.empty() ? Dims{size} : split.segments;
+  for (std::size_t s = 0; s < parts.size(); ++s) {
+    const std::int64_t block = split.block_of(s);
+    if (parts[s] % chunks == 0 && parts[s] / chunks % block == 0) continue;
+    fail("{}: layout {} cuts {}dimension {} into {} equal chunks{}, but its size is {}; pad it",
+         operation, layout.summary(), split.segments.empty() ? "" : "each segment of ", dim, chunks,
+         block == 1 ? "" : fmt::format(" of whole blocks of {}", block), parts[s]);
   }
 }
 
@@ -130,6 +143,7 @@ Dims Layout::global_shape_from_local_shape(const Dims& shape) const {
           kOperation, summary(), d);
     }
     global[d] = s.fixed_size().value_or(shape[d] * pieces);
+    check_size(kOperation, *this, d, global[d]);
     if (common_size(*this, d, global[d]) != shape[d]) {
       fail("{}: no tensor has shards that all have shape {} under {}; check dimension {}",
            kOperation, shardmesh::to_string(shape), summary(), d);

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include <utility>
+
+#include "shardmesh/core/contains.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/scanner.h"
@@ -97,30 +100,52 @@ class Body {
     return uses_.back().axis;
   }
 
-  Dims read_parts() {
+  std::int64_t read_part(std::string_view noun) {
+    if (--parts_left_ < 0) in_.fail("there are more sizes and segments than the limits allow");
+    return in_.count(noun);
+  }
+
+  Dims read_parts(std::string_view noun = "a size") {
     Dims parts;
     do {
-      if (--parts_left_ < 0) in_.fail("there are more sizes and segments than the limits allow");
-      parts.push_back(in_.count("a size"));
+      parts.push_back(read_part(noun));
     } while (in_.accept_spaced("+"));
     return parts;
+  }
+
+  std::vector<std::vector<Range>> read_ranges() {
+    std::vector<std::vector<Range>> pieces;
+    do {
+      pieces.emplace_back();
+      do {
+        const std::int64_t start = read_part("the start of a range");
+        if (!in_.accept_spaced(":")) in_.fail_expecting("':'");
+        pieces.back().push_back({start, in_.count("the stop of a range")});
+      } while (in_.accept_spaced("+"));
+    } while (in_.accept_spaced("/"));
+    return pieces;
   }
 
   void read_option(Split& split, std::vector<std::string_view>& seen) {
     const std::size_t offset = in_.offset();
     std::string_view option = in_.word();
-    if (option == "nested" || option == "flat" || option == "balanced") {
+    if (contains(kSplitRules, option)) {
       split.rule = parse_split_rule(option);
       option = "the rule";
     } else if (option == "repeat") {
       split.repeat = true;
-    } else if (option == "block" || option == "sizes" || option == "segments") {
+    } else if (option == "block" || option == "sizes" || option == "segments" ||
+               option == "ranges") {
       if (!in_.accept_spaced("=")) in_.fail_expecting("'='");
-      if (option == "block") split.block = in_.count("the block size");
+      if (option == "block") split.blocks = read_parts("the block size");
+      if (split.blocks.size() == 1) split.block = std::exchange(split.blocks, {})[0];
       if (option == "sizes") split.sizes = read_parts();
       if (option == "segments") split.segments = read_parts();
+      if (option == "ranges") split.ranges = read_ranges();
     } else {
-      in_.fail_at(offset, "expected flat, balanced, repeat, block=, sizes= or segments=");
+      in_.fail_at(offset,
+                  "expected flat, balanced, cyclic, zigzag, repeat, block=, sizes=, segments= or "
+                  "ranges=");
     }
     if (std::count(seen.begin(), seen.end(), option) > 0) {
       in_.fail_at(offset, fmt::format("{} is given twice", option));
@@ -156,7 +181,7 @@ class Body {
   std::vector<Split> splits_;
   Partial partial_;
   std::vector<Use> uses_;
-  std::int64_t parts_left_ = limits::kDevices + limits::kSegments + limits::kTensorRank;
+  std::int64_t parts_left_ = limits::kDevices + limits::kTensorRank * (2 * limits::kSegments + 1);
 };
 
 Layout read_tensorflow(Scanner& in, LayoutType type) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -10,12 +11,17 @@
 
 namespace shardmesh {
 
-/// How a size that does not divide is cut. The examples are 10 on a 2x2 mesh.
+/// How a dimension's blocks are dealt to the pieces. The sizes are those of 10 on a 2x2 mesh.
 enum class SplitRule : std::uint8_t {
   kNested,    ///< PyTorch's: each axis cuts the previous piece into ceil-sized chunks. 3,2,3,2.
   kFlat,      ///< XLA's: one ceil-sized chunk for all pieces. 3,3,3,1.
   kBalanced,  ///< The first pieces take one more than the rest. 3,3,2,2.
+  kCyclic,    ///< ScaLAPACK's: of p pieces, piece i mod p has block i.
+  kZigzag,    ///< Ring attention's: of 2p equal chunks, piece i has chunks i and 2p-1-i.
 };
+
+inline constexpr std::array<std::string_view, 5> kSplitRules = {"nested", "flat", "balanced",
+                                                                "cyclic", "zigzag"};
 
 std::string_view name(SplitRule rule);
 SplitRule parse_split_rule(std::string_view text);
@@ -37,14 +43,22 @@ struct Split {
   Dims segments;           ///< Fused parts, each cut on its own.
   bool repeat = false;     ///< A segment with fewer blocks than pieces repeats them on neighbours.
   Wildcard wildcard = Wildcard::kNone;
+  Dims blocks;  ///< One for each segment, in place of `block`.
+  /// Each piece's own ascending ranges, in place of the other fields. They hold every index once.
+  std::vector<std::vector<Range>> ranges;
 
   /// Throws InvalidArgument if the fields contradict each other, whatever the mesh.
   void check() const;
   /// Whether only `axes` is set.
   bool has_default_options() const;
-  /// The size of the dimension, if `sizes` or `segments` fix it.
+  std::int64_t block_of(std::size_t segment) const {
+    return blocks.empty() ? block : blocks[segment];
+  }
+  /// Whether a piece may hold indices that are not consecutive.
+  bool scatters() const;
+  /// The size of the dimension, if `sizes`, `segments` or `ranges` fix it.
   std::optional<std::int64_t> fixed_size() const;
-  /// The short form: "_", "x*y" or "x(block=128,segments=4096+512+512)".
+  /// The short form: "_", "x*y", "x(block=128,segments=4096+512+512)" or "x(ranges=0:2+6:8/2:6)".
   std::string to_string() const;
 
   bool operator==(const Split&) const = default;

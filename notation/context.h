@@ -10,11 +10,12 @@
 
 namespace shardmesh {
 
-/// On some sizes that do not divide, PyTorch's `fully_shard` and `distribute_tensor` place
-/// different data under the same `_StridedShard`.
+/// PyTorch's `fully_shard` and `distribute_tensor` may place different data under the same
+/// `_StridedShard`: on sizes that do not divide, and over a dimension that was strided already.
 enum class StridedOrder : std::uint8_t {
-  kUnstated,    ///< Refuse where they differ.
-  kFullyShard,  ///< The axes cut in the order that the split factors spell, as in FSDP2.
+  kUnstated,          ///< Refuse where they differ.
+  kFullyShard,        ///< The axes cut in the order that the split factors spell, as in FSDP2.
+  kDistributeTensor,  ///< The axes cut in mesh order.
 };
 
 /// What the device numbers in XLA's and Shardy's text stand for.

@@ -87,6 +87,11 @@ void check_plain(std::string_view system, const Layout& layout, std::int64_t dim
                                                  : "it only cuts into ceil-sized chunks",
                        dim, *size, plain.to_string()));
   }
+  if (split.scatters()) {
+    refuse(system, layout,
+           fmt::format("it has no rule like '{}'; relayout dimension {} to {} first",
+                       name(split.rule), dim, plain.to_string()));
+  }
   if (split.block != 1 || split.repeat) {
     refuse(system, layout,
            fmt::format("it has no blocks or repeats, so dimension {} agrees only on some sizes; "

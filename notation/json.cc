@@ -96,6 +96,11 @@ class Node {
     (*this)["name"].read(out.name);
     (*this)["size"].read(out.size);
   }
+  void read(Range& out) const {
+    need(value_.is_array() && value_.size() == 2, "a list of a start and a stop");
+    Node(value_[0], path_ + "[0]").read(out.start);
+    Node(value_[1], path_ + "[1]").read(out.stop);
+  }
   void read(Split& out) const;
   template <class T>
   void read(std::vector<T>& out) const {
@@ -128,10 +133,12 @@ void Node::read(Split& out) const {
   if (value_.is_null()) return;
   if (value_.is_string()) return read(out.axes.emplace_back());
   if (value_.is_array()) return read(out.axes);
-  allow({"axes", "rule", "sizes", "block", "segments", "repeat", "wildcard"});
+  allow({"axes", "rule", "sizes", "block", "segments", "repeat", "ranges", "wildcard"});
   read_if("axes", out.axes);
   read_if("sizes", out.sizes);
-  read_if("block", out.block);
+  has("block") && value_["block"].is_array() ? read_if("block", out.blocks)
+                                             : read_if("block", out.block);
+  read_if("ranges", out.ranges);
   read_if("segments", out.segments);
   read_if("repeat", out.repeat);
   out.rule = parse_split_rule(text_or("rule", "nested"));
@@ -173,6 +180,8 @@ JsonText split_json(const Split& split) {
   if (split.rule != SplitRule::kNested) members.emplace_back("rule", name(split.rule));
   if (!split.sizes.empty()) members.emplace_back("sizes", split.sizes);
   if (split.block != 1) members.emplace_back("block", split.block);
+  if (!split.blocks.empty()) members.emplace_back("block", split.blocks);
+  if (!split.ranges.empty()) members.emplace_back("ranges", split.ranges);
   if (!split.segments.empty()) members.emplace_back("segments", split.segments);
   if (split.repeat) members.emplace_back("repeat", true);
   return JsonText::object(members);

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <span>
+#include <utility>
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
@@ -76,6 +78,39 @@ bool replays(const Mesh& mesh, const std::vector<Cut>& cuts, const Split& split,
   return replays(mesh, cuts, partition, size > 0 ? Ranges{{0, size}} : Ranges{}, 0);
 }
 
+/// The explicit split that some cuts make, one after the other. None if it has too many ranges.
+std::optional<Split> replay(const Mesh& mesh, const std::vector<Cut>& cuts, std::int64_t size) {
+  Split split{.ranges = {size > 0 ? Ranges{{0, size}} : Ranges{}}};
+  for (const Cut& cut : cuts) {
+    const MeshAxis& axis = mesh.axes()[cut.axis];
+    split.axes.push_back(axis.name);
+    std::int64_t count = cut.factor;
+    for (const Ranges& held : std::exchange(split.ranges, {})) {
+      for (std::int64_t k = 0; k < axis.size; ++k) {
+        if (count > limits::kSegments) return std::nullopt;
+        count += std::ssize(split.ranges.emplace_back(apply_cut(held, cut.factor, axis.size, k)));
+      }
+    }
+  }
+  return split;
+}
+
+/// `fully_shard` cuts each shard that the later axes have made, and notes only their number in its
+/// factor. These are its cuts in that order, if it can have written the given ones.
+std::optional<std::vector<Cut>> as_fully_shard(const Mesh& mesh, const std::vector<Cut>& cuts) {
+  std::vector<Cut> order(cuts.begin() + 1, cuts.end());
+  std::int64_t shards = 1;
+  for (const Cut& cut : order) shards *= mesh.axes()[cut.axis].size;
+  if (order.empty() || cuts[0].factor != shards) return std::nullopt;
+  order.push_back({cuts[0].axis, 1});
+  return order;
+}
+
+/// The order in which the cuts are made, if not that of a plain order of axes.
+std::vector<Cut> meaning(const Mesh& mesh, const std::vector<Cut>& cuts, StridedOrder order) {
+  return order == StridedOrder::kFullyShard ? as_fully_shard(mesh, cuts).value_or(cuts) : cuts;
+}
+
 /// An axis's factor counts the segments, and the pieces of the later axes that cut before it.
 std::vector<Cut> spell_cuts(const Mesh& mesh, const Split& split, std::int64_t segments) {
   std::vector<Cut> cuts;
@@ -122,17 +157,69 @@ bool order_is_clear(const Mesh& mesh, const std::vector<Cut>& cuts, const Split&
   return true;
 }
 
+/// Sets each factor in turn, so that the cuts so far keep together what the partition does. Gives
+/// none if no factor will do.
+std::vector<Cut> find_factors(const Mesh& mesh, const std::vector<Cut>& order,
+                              const Partition& partition, std::int64_t size) {
+  constexpr std::int64_t kMostTried = 256;
+  std::vector<Cut> cuts;
+  AxisSet done;
+  for (const Cut& next : order) {
+    done.add(mesh, next.axis);
+    Ranges first;  // What the positions at 0 on the axes so far hold.
+    for (std::int64_t piece = 0; piece < partition.num_pieces(); ++piece) {
+      if (done.index_of(partition.position_of(piece)) != 0) continue;
+      std::ranges::copy(partition.ranges(piece), std::back_inserter(first));
+    }
+    std::ranges::sort(first, {}, &Range::start);
+    first = apply_cut(first, 1, 1, 0);  // Merges neighbours.
+    const auto keeps_first = [&] {
+      Ranges held = {{0, size}};
+      for (const Cut& cut : cuts) held = apply_cut(held, cut.factor, mesh.axes()[cut.axis].size, 0);
+      return held == first;
+    };
+    for (cuts.push_back({next.axis, 1}); !keeps_first();) {
+      if (++cuts.back().factor > kMostTried) return {};
+    }
+  }
+  return cuts;
+}
+
+/// Cuts that place the indices as a split with several ranges in a piece does, if it finds some.
+std::optional<std::vector<Cut>> find_strided_cuts(const Mesh& mesh, const Split& split,
+                                                  std::int64_t size, StridedOrder order) {
+  const auto fits = [&](const std::vector<Cut>& cuts) {
+    const auto too_many = [](Cut cut) { return cut.factor > limits::kSegments; };
+    return !cuts.empty() && std::ranges::none_of(cuts, too_many) &&
+           replays(mesh, meaning(mesh, cuts, order), split, size);
+  };
+  const Partition partition(mesh, split, size);
+  const std::int64_t segments = split.rule == SplitRule::kCyclic
+                                    ? ceil_div(ceil_div(size, split.block), partition.num_pieces())
+                                    : std::ssize(split.segments);
+  std::vector<Cut> cuts =
+      spell_cuts(mesh, split, std::clamp<std::int64_t>(segments, 1, limits::kSegments));
+  if (segments > 0 && fits(cuts)) return cuts;
+  if (split.ranges.empty()) return std::nullopt;
+  if (const auto found = find_factors(mesh, cuts, partition, size); fits(found)) return found;
+  // As `fully_shard` writes it: the first axis cuts last.
+  std::rotate(cuts.begin(), cuts.begin() + 1, cuts.end());
+  cuts = find_factors(mesh, cuts, partition, size);
+  if (cuts.empty()) return std::nullopt;
+  std::rotate(cuts.begin(), cuts.end() - 1, cuts.end());
+  cuts[0].factor = partition.num_pieces() / mesh.axes()[cuts[0].axis].size;
+  return fits(cuts) ? std::optional(cuts) : std::nullopt;
+}
+
 std::vector<Cut> cuts_of(const Layout& layout, std::int64_t dim, const NotationContext& context) {
   const Split& split = layout.split(dim);
   const Mesh& mesh = layout.mesh();
   if (split.wildcard != Wildcard::kNone) {
     foreign::refuse(kSystem, layout, "it has no wildcards; name an axis or leave it unsharded");
   }
-  if (split.segments.size() > 1) {
-    std::vector<Cut> cuts = spell_cuts(mesh, split, std::ssize(split.segments));
-    if (replays(mesh, cuts, split, foreign::known_size(split, dim, context).value_or(0))) {
-      return cuts;
-    }
+  const std::optional<std::int64_t> size = foreign::known_size(split, dim, context);
+  if (size && (split.scatters() || !split.ranges.empty())) {
+    if (auto cuts = find_strided_cuts(mesh, split, *size, context.order)) return *std::move(cuts);
   }
   foreign::check_plain(kSystem, layout, dim, SplitRule::kNested, context);
   std::vector<Cut> cuts = spell_cuts(mesh, split, 1);
@@ -151,26 +238,38 @@ Split split_of(const Mesh& mesh, const std::vector<Cut>& cuts, std::int64_t dim,
   const auto refuse = [&](std::string_view reason) {
     fail("{}: cannot read dimension {} of {}: {}", kSystem, dim, subject, reason);
   };
+  const std::optional<std::int64_t> known = foreign::known_size({}, dim, context);
+  const std::int64_t size = known.value_or(0);
   const auto order = spelt_order(mesh, cuts);
   const std::int64_t segments = cuts.back().factor;
-  if (!order || segments > limits::kSegments) {
-    refuse("its split factors spell no order of axes and segments; redistribute it to Shard first");
-  }
   Split split{.axes = order.value_or(std::vector<std::string>{})};
-  if (segments == 1) {
-    if (!order_is_clear(mesh, cuts, split, dim, context)) {
-      refuse(fmt::format("at its size {}; if FSDP2 made the tensor, state the order 'fully_shard'",
-                         kDisagreement));
-    }
-    return split;
+  const std::string advice = fmt::format(
+      "{}; state the order 'fully_shard' if FSDP2 made the tensor, and else "
+      "'distribute_tensor'",
+      kDisagreement);
+  if (order && segments == 1) {
+    if (order_is_clear(mesh, cuts, split, dim, context)) return split;
+    if (context.order == StridedOrder::kUnstated) refuse("at its size " + advice);
   }
-  const std::optional<std::int64_t> size = foreign::known_size(split, dim, context);
-  if (!size) refuse("its segments depend on its size; give the shape");
-  for (std::int64_t s = 0; s < segments; ++s) {
-    split.segments.push_back(chunk({0, size.value_or(0)}, segments, s).size());
+  if (!known) refuse("its segments depend on its size; give the shape");
+
+  const std::vector<Cut> made = meaning(mesh, cuts, context.order);
+  const auto too_many = [](Cut cut) { return cut.factor > limits::kSegments; };
+  const std::string fewer = "it has too many ranges; redistribute it to Shard first";
+  if (std::ranges::any_of(cuts, too_many)) refuse(fewer);
+  for (std::int64_t s = 0; order && segments > 1 && s < segments; ++s) {
+    split.segments.push_back(chunk({0, size}, segments, s).size());
   }
-  if (!replays(mesh, cuts, split, size.value_or(0))) {
-    refuse("at its size the pieces interleave in a way that no layout does; redistribute it first");
+  if (split.segments.empty() || !replays(mesh, made, split, size)) {
+    const std::optional<Split> listed = replay(mesh, made, size);
+    if (!listed) refuse(fewer);
+    split = listed.value_or(Split{});
+  }
+  const auto other = as_fully_shard(mesh, cuts);
+  if (context.order == StridedOrder::kUnstated && other && !replays(mesh, *other, split, size)) {
+    if (split.segments.empty()) refuse(advice);
+    context.note(
+        fmt::format("dimension {} is read as distribute_tensor means it, but {}", dim, advice));
   }
   return split;
 }
@@ -194,6 +293,11 @@ std::int64_t least_rank(const std::vector<TorchPlacement>& placements,
 }
 
 }  // namespace
+
+StridedOrder parse_strided_order(std::string_view text) {
+  constexpr std::array<std::string_view, 2> kOrders = {"fully_shard", "distribute_tensor"};
+  return static_cast<StridedOrder>(1 + choose("order", text, kOrders));
+}
 
 std::string_view torch_name(Reduction reduction) {
   return kReductions.at(static_cast<std::size_t>(reduction));

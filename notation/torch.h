@@ -30,6 +30,9 @@ std::vector<TorchPlacement> to_torch(const Layout& layout, const NotationContext
 /// The layout on the context's mesh.
 Layout from_torch(const std::vector<TorchPlacement>& placements, const NotationContext& context);
 
+/// Reads "fully_shard" or "distribute_tensor".
+StridedOrder parse_strided_order(std::string_view text);
+
 /// PyTorch's name, which for kProd is "product".
 std::string_view torch_name(Reduction reduction);
 Reduction parse_torch_reduction(std::string_view text);

@@ -68,16 +68,15 @@ std::vector<Holding> find_element(const Layout& layout, const Dims& shape, const
   for (std::int64_t p = 0; p < layout.mesh().num_positions(); ++p) holdings.push_back({p, {}});
   for (std::int64_t d = 0; d < std::ssize(shape); ++d) {
     const Partition partition(layout.mesh(), layout.split(d), shape[d]);
-    const std::int64_t segment = partition.segment_at(index[d]);
-    const Range pieces = partition.twins(segment, partition.piece_at(segment, index[d]));
+    const Partition::Spot spot = partition.find(index[d]);
+    const Range pieces = partition.twins(spot.segment, spot.piece);
     std::erase_if(holdings, [&](const Holding& holding) {
       const std::int64_t piece = partition.piece_of(holding.position);
       return piece < pieces.start || piece >= pieces.stop;
     });
     for (Holding& holding : holdings) {
-      const std::int64_t piece = partition.piece_of(holding.position);
-      holding.local_index.push_back(partition.local_offset(segment, piece) + index[d] -
-                                    partition.range(segment, piece).start);
+      const LocalIndices local(partition, partition.piece_of(holding.position));
+      holding.local_index.push_back(local(index[d]));
     }
   }
   return holdings;

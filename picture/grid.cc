@@ -19,16 +19,24 @@ constexpr std::int64_t kMostPanels = 4;
 constexpr std::int64_t kBandsAroundGap = 8;
 constexpr std::int64_t kNoDim = -1;
 
-Band band_at(const Partition& partition, std::int64_t index) {
-  const std::int64_t segment = partition.segment_at(index);
-  const std::int64_t piece = partition.piece_at(segment, index);
-  const Range range = partition.range(segment, piece);
+/// A dimension, with its fused parts.
+struct Cut : Partition {
+  Cut(const Mesh& mesh, const Split& split, std::int64_t size) : Partition(mesh, split, size) {
+    for (const std::int64_t part : split.segments) starts.push_back(starts.back() + part);
+    if (split.segments.empty()) starts.push_back(size);
+  }
+
+  Dims starts = {0};
+};
+
+Band band_at(const Cut& partition, std::int64_t index) {
+  const auto [range, segment, piece] = partition.find(index);
   return {range, partition.twins(segment, piece),
-          range.start > 0 && range.start == partition.segment(segment).start};
+          range.start > 0 && std::ranges::binary_search(partition.starts, range.start)};
 }
 
 /// The bands of `span`, but never more than `most + 1` of them.
-std::vector<Band> first_bands(const Partition& partition, Range span, std::int64_t most) {
+std::vector<Band> first_bands(const Cut& partition, Range span, std::int64_t most) {
   std::vector<Band> bands;
   for (; !span.empty() && std::ssize(bands) <= most; span.start = bands.back().range.stop) {
     bands.push_back(band_at(partition, span.start));
@@ -37,7 +45,7 @@ std::vector<Band> first_bands(const Partition& partition, Range span, std::int64
 }
 
 /// At most `most` bands, which is 3 or more: all of them, or the first ones, a gap and the last.
-std::vector<Band> some_bands(const Partition& partition, Range span, std::int64_t most) {
+std::vector<Band> some_bands(const Cut& partition, Range span, std::int64_t most) {
   std::vector<Band> bands = first_bands(partition, span, most);
   if (std::ssize(bands) <= most) return bands;
   bands.resize(most - 2);
@@ -47,14 +55,15 @@ std::vector<Band> some_bands(const Partition& partition, Range span, std::int64_
   return bands;
 }
 
-std::vector<Band> bands_of(const Partition& partition, std::int64_t size, std::int64_t most) {
+std::vector<Band> bands_of(const Cut& partition, std::int64_t size, std::int64_t most) {
   std::vector<Band> bands = first_bands(partition, {0, size}, most);
   if (std::ssize(bands) <= most) return bands;
-  const std::int64_t share = std::min(most / partition.num_segments(), kBandsAroundGap);
+  const Dims& starts = partition.starts;
+  const std::int64_t share = std::min(most / (std::ssize(starts) - 1), kBandsAroundGap);
   if (share < 3) return some_bands(partition, {0, size}, std::min(most, kBandsAroundGap));
   bands.clear();
-  for (std::int64_t s = 0; s < partition.num_segments(); ++s) {
-    const std::vector<Band> some = some_bands(partition, partition.segment(s), share);
+  for (std::int64_t s = 1; s < std::ssize(starts); ++s) {
+    const std::vector<Band> some = some_bands(partition, {starts[s - 1], starts[s]}, share);
     bands.insert(bands.end(), some.begin(), some.end());
   }
   return bands;
@@ -72,8 +81,10 @@ class Builder {
       Split split = layout.split(d);
       const std::optional<std::int64_t> size = foreign::known_size(split, d, {.shape = shape});
       if (!size) split.block = 1;
-      partitions_.emplace_back(mesh, split, size.value_or(Partition(mesh, split, 0).num_pieces()));
-      sizes_.push_back(size.value_or(partitions_.back().num_pieces()));
+      // Of an unknown size, it draws enough to show the pattern.
+      sizes_.push_back(
+          size.value_or(AxisSet(mesh, split.axes).size() * (split.scatters() ? 2 : 1)));
+      partitions_.emplace_back(mesh, split, sizes_.back());
       known_.push_back(size.has_value());
       for (const std::string& axis : split.axes) splits[mesh.axis_index(axis)] = true;
     }
@@ -97,7 +108,7 @@ class Builder {
               .numbers_rows = row_dim_ != kNoDim && known_[row_dim_],
               .numbers_columns = column_dim_ != kNoDim && known_[column_dim_]};
     std::vector<Band> at;
-    for (const Partition& partition : partitions_) at.push_back(band_at(partition, 0));
+    for (const Cut& partition : partitions_) at.push_back(band_at(partition, 0));
     bool more = true;
     for (; more && std::ssize(grid.panels) < kMostPanels; more = next_panel(at)) {
       grid.panels.push_back({title(at), tiles(grid, at)});
@@ -109,10 +120,12 @@ class Builder {
   }
 
  private:
-  std::string slice(std::int64_t dim, Range range) const {
+  std::string slice(std::int64_t dim, const Band& band) const {
+    const Range range = band.range;
     if (is_side(dim) || range.size() == sizes_[dim]) return ":";
     if (known_[dim]) return fmt::format("{}:{}", range.start, range.stop);
-    return fmt::format("{}={}", Split{.axes = layout_.split(dim).axes}.to_string(), range.start);
+    return fmt::format("{}={}", Split{.axes = layout_.split(dim).axes}.to_string(),
+                       band.pieces.start);
   }
 
   bool is_side(std::int64_t dim) const { return dim == row_dim_ || dim == column_dim_; }
@@ -147,7 +160,7 @@ class Builder {
 
   std::string title(const std::vector<Band>& at) const {
     std::vector<std::string> parts;
-    for (std::int64_t d = 0; d < std::ssize(at); ++d) parts.push_back(slice(d, at[d].range));
+    for (std::int64_t d = 0; d < std::ssize(at); ++d) parts.push_back(slice(d, at[d]));
     return fmt::format("[{}]", fmt::join(parts, ", "));
   }
 
@@ -186,7 +199,7 @@ class Builder {
 
   const Layout& layout_;
   Dims numbers_;
-  std::vector<Partition> partitions_;
+  std::vector<Cut> partitions_;
   Dims sizes_;
   std::vector<bool> known_;
   AxisSet unsplit_;

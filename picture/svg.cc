@@ -290,10 +290,10 @@ std::string to_svg(const Mesh& mesh) {
 }
 
 std::string to_svg(const Move& move, const Traffic& traffic) {
-  const auto draw_side = [&](const std::string& word, const Layout& layout) {
-    return draw_layout(word + layout.summary(), layout, move.shape, kExtent * 5 / 6, kWidest / 2);
+  const auto draw_side = [&](const std::string& word, const Layout& layout, const Dims& shape) {
+    return draw_layout(word + layout.summary(), layout, shape, kExtent * 5 / 6, kWidest / 2);
   };
-  const Canvas from = draw_side("from ", move.from.layout);
+  const Canvas from = draw_side("from ", move.from.layout, move.shape);
   const Canvas received = draw_received(move.to.layout.mesh(), traffic.bytes_received);
   const Pixels right = std::max(from.width(), received.width()) + 2 * kPadding;
 
@@ -305,7 +305,7 @@ std::string to_svg(const Move& move, const Traffic& traffic) {
       kInk);
   Pixels top = canvas.height() + kPadding / 2;
   canvas.place(0, top, from);
-  canvas.place(right, top, draw_side("to ", move.to.layout));
+  canvas.place(right, top, draw_side("to ", move.to.layout, move.to_shape()));
   top = canvas.height() + kPadding;
   canvas.place(0, top, received);
   if (const picture::HeatMap map = picture::heat_map(traffic, 32); map.size() > 1) {

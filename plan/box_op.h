@@ -24,8 +24,8 @@ struct Operand {
 };
 
 /// All the work that a back end does: reads a box from the sources, reduces it if there are
-/// several, casts it, and writes it to every destination. With no source, it writes the identity
-/// of `reduction`, which is then a sum or a product.
+/// several, casts it, and writes it to every destination. With no source, it writes `fill`, or
+/// else the identity of `reduction`, which is then a sum or a product.
 struct BoxOp {
   Dims extent;
   std::vector<Operand> sources;
@@ -33,6 +33,7 @@ struct BoxOp {
   DType from = DType::kUInt8;
   DType to = DType::kUInt8;
   Reduction reduction = Reduction::kSum;
+  std::optional<Fill> fill;
 
   /// Whether it moves bytes without looking at them.
   bool is_plain_copy() const { return sources.size() == 1 && from == to; }

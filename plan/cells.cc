@@ -5,8 +5,17 @@
 #include <set>
 #include <utility>
 
+#include "shardmesh/plan/strands.h"
+
 namespace shardmesh {
 namespace {
+
+/// A range of one dimension that lies within one piece's range of one segment, on both sides.
+struct Span {
+  Range range;
+  std::array<std::int32_t, 2> segment;
+  std::array<std::int32_t, 2> piece;  ///< The first of the twins that hold it.
+};
 
 /// Appends the spans of one dimension that `piece` of side `own` holds.
 void add_spans(const Tilings& tilings, std::size_t dim, SideIndex own, std::int64_t piece,
@@ -51,16 +60,17 @@ struct Shard {
     return cells;
   }
 
-  /// Writes the spans of the cell numbered `index`.
-  void get(std::int64_t index, std::vector<Span>& out) const {
+  /// Calls `take(dimension, span)` for the cell numbered `index`.
+  template <class Take>
+  void get(std::int64_t index, Take take) const {
     for (std::size_t d = dims.size(); d-- > 0;) {
       const std::int64_t count = std::ssize(dims[d]);
       if (count == 1) {
-        out[d] = dims[d][0];
+        take(d, dims[d][0]);
       } else if (index < count) {
-        out[d] = dims[d][std::exchange(index, 0)];
+        take(d, dims[d][std::exchange(index, 0)]);
       } else {
-        out[d] = dims[d][index % count];
+        take(d, dims[d][index % count]);
         index /= count;
       }
     }
@@ -128,22 +138,16 @@ void add_shards(const Tilings& tilings, SideIndex side, const std::vector<std::i
   }
 }
 
-}  // namespace
-
-std::int64_t Cell::num_elements() const {
-  std::int64_t count = 1;
-  for (const Span& span : spans) count *= span.range.size();
-  return count;
-}
-
-void for_each_cell(const Tilings& tilings,
-                   const std::array<std::vector<std::int64_t>, 2>& positions,
-                   const std::function<void(const Cell&)>& visit,
-                   const std::function<void(std::int64_t)>& expect) {
+void for_each_plain_cell(const Tilings& tilings, const Positions& positions, const VisitCell& visit,
+                         const std::function<void(std::int64_t)>& expect) {
   std::vector<Shard> shards;
   for (const SideIndex side : {kFrom, kTo}) add_shards(tilings, side, positions[side], shards);
 
-  std::vector<Span> spans(tilings[kFrom].dims.size());
+  const std::size_t rank = tilings[kFrom].dims.size();
+  Dims extent(rank);
+  Dims origin(rank);
+  std::array places{std::vector<Place>(rank), std::vector<Place>(rank)};
+  Cell cell{{extent, {origin, origin}}, {places[kFrom], places[kTo]}};
   const std::int64_t num_carried = tilings[kFrom].carried.size();
   std::vector<Entry> entries;
   std::int64_t total = 0;
@@ -162,9 +166,53 @@ void for_each_cell(const Tilings& tilings,
     const Entry& entry = *(a == middle || (b != entries.end() && less(*b, *a)) ? b : a)++;
     if (previous != nullptr && previous->key == entry.key) continue;
     previous = &entry;
-    shards[entry.shard].get(entry.index, spans);
-    const std::int64_t from = num_carried == 1 ? entry.key.from : entry.key.from / num_carried;
-    visit({spans, {from, entry.key.to}, shards[entry.shard].carried});
+    shards[entry.shard].get(entry.index, [&](std::size_t d, const Span& span) {
+      extent[d] = span.range.size();
+      origin[d] = span.range.start;
+      for (const SideIndex side : {kFrom, kTo})
+        places[side][d] = {span.segment[side], span.piece[side]};
+    });
+    cell.tile = {num_carried == 1 ? entry.key.from : entry.key.from / num_carried, entry.key.to};
+    cell.carried = shards[entry.shard].carried;
+    visit(cell);
+  }
+}
+
+}  // namespace
+
+std::int64_t Cell::num_elements() const {
+  std::int64_t count = 1;
+  for (const std::int64_t size : box.extent) count *= size;
+  return count;
+}
+
+bool is_plain(const Move& move, const Tilings& tilings) {
+  return !move.mapping && tilings[kFrom].is_simple() && tilings[kTo].is_simple();
+}
+
+void for_each_cell(const Move& move, const Tilings& tilings, const Positions& positions,
+                   const VisitCell& visit, const std::function<void(std::int64_t)>& expect) {
+  if (is_plain(move, tilings)) return for_each_plain_cell(tilings, positions, visit, expect);
+  if (positions[kFrom].empty() && positions[kTo].empty()) return;
+  for_each_braid(move, tilings, [&](const Braid& braid) { braid.for_each_cell(positions, visit); });
+}
+
+void for_all_cells(const Move& move, const Tilings& tilings, const VisitCell& visit) {
+  if (!is_plain(move, tilings)) {
+    return for_each_braid(move, tilings, [&](const Braid& braid) { braid.for_all_cells(visit); });
+  }
+  // One source shard at a time, which bounds the memory. A cell belongs to the turn of the first
+  // device that holds it.
+  const Tiling& from = tilings[kFrom];
+  for (std::int64_t position = 0; position < move.from.placement.size(); ++position) {
+    if (from.replicas.index_of(position) != 0 || from.pending.index_of(position) != 0) continue;
+    const auto visit_own = [&](const Cell& cell) {
+      for (std::size_t d = 0; d < from.dims.size(); ++d) {
+        if (cell.places[kFrom][d].piece != from.dims[d].piece_of(position)) return;
+      }
+      visit(cell);
+    };
+    for_each_plain_cell(tilings, {{{position}, {}}}, visit_own, {});
   }
 }
 

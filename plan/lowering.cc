@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "shardmesh/plan/bundles.h"
-#include "shardmesh/plan/op_series.h"
+#include "shardmesh/plan/component.h"
 #include "shardmesh/plan/routes.h"
 
 namespace shardmesh {
@@ -21,50 +21,7 @@ struct Planned {
   Tilings tilings;
 };
 
-/// Finds boxes in one local component.
-class Component {
- public:
-  Component(const Tiling& tiling, std::int64_t position, ComponentView view, DType dtype)
-      : tiling_(&tiling),
-        base_(view.base),
-        strides_(tiling.dims.size()),
-        dims_(tiling.dims.size()) {
-    std::int64_t dense = 1;
-    for (std::size_t d = dims_.size(); d-- > 0;) {
-      dims_[d].piece = tiling.dims[d].piece_of(position);
-      strides_[d] = size_of(dtype) * (view.strides != nullptr ? (*view.strides)[d] : dense);
-      if (view.strides == nullptr) dense *= tiling.dims[d].piece_size(dims_[d].piece);
-    }
-  }
-
-  OperandRef find(std::span<const Range> box) {
-    std::int64_t offset = 0;
-    for (std::size_t d = 0; d < box.size(); ++d) {
-      Held& held = dims_[d];
-      if (box[d].start < held.range.start || box[d].start >= held.range.stop) {
-        const Partition& dim = tiling_->dims[d];
-        const std::int64_t segment = dim.segment_at(box[d].start);
-        held.range = dim.range(segment, held.piece);
-        held.local_start = dim.local_offset(segment, held.piece);
-      }
-      offset += (held.local_start + box[d].start - held.range.start) * strides_[d];
-    }
-    return {{base_, offset}, &strides_};
-  }
-
- private:
-  /// The range of a dimension that was last asked about.
-  struct Held {
-    std::int64_t piece = 0;
-    Range range;
-    std::int64_t local_start = 0;
-  };
-
-  const Tiling* tiling_;
-  std::int32_t base_;
-  Dims strides_;
-  std::vector<Held> dims_;
-};
+}  // namespace
 
 /// Lays out each round's messages in staging memory, and turns its tasks into ops.
 ///
@@ -72,7 +29,7 @@ class Component {
 /// send the top right one, and receive the bottom left one. The first becomes an op. The second is
 /// strided, so it becomes an op that packs it and a send; the third is contiguous in the result, so
 /// it becomes only a receive. With a direct peer, those two are an offer and an intake instead.
-class RoundBuilder {
+class Lowering::RoundBuilder {
  public:
   RoundBuilder(const Plan& plan, const Rank& rank, const ComponentViews& views, const Reach& reach)
       : plan_(plan), views_(views), reach_(reach) {
@@ -217,7 +174,7 @@ class RoundBuilder {
       }
       recent_[side] = {position, &found->second};
     }
-    return component->find(current_->routes.box(*task_));
+    return component->find(box_, side);
   }
 
   std::optional<Address> contiguous(const OperandRef& operand, DType dtype) const {
@@ -324,11 +281,10 @@ class RoundBuilder {
 
   void lower() {
     const Routes& routes = current_->routes;
-    const std::span<const Range> box = routes.box(*task_);
-    if (!std::ranges::equal(box, extent_, {}, &Range::size)) {
+    box_ = routes.box(*task_);
+    if (!std::ranges::equal(box_.extent, extent_)) {
       flush();
-      extent_.clear();
-      for (const Range& range : box) extent_.push_back(range.size());
+      extent_.assign(box_.extent.begin(), box_.extent.end());
     }
     const Side& read = task_->num_sources == 0 ? move_->to : move_->from;
     op_.extent = &extent_;
@@ -336,6 +292,7 @@ class RoundBuilder {
     op_.from = task_->stage > 0 ? wire(kReceive) : read.dtype;
     op_.to = move_->to.dtype;
     op_.reduction = read.layout.partial().reduction;
+    op_.fill = task_->fills ? &*move_->mapping->fill : nullptr;
     op_.sources.clear();
     op_.destinations.clear();
     for (const Port& port : routes.sinks(*task_)) {
@@ -401,6 +358,7 @@ class RoundBuilder {
   // Of the current task.
   const Task* task_ = nullptr;
   Range part_;
+  Box box_;
   Dims extent_;
   std::array<Dims, kMaxStages> message_strides_;  // By exchange; empty until they are needed.
   OpSketch op_;
@@ -408,16 +366,14 @@ class RoundBuilder {
   std::vector<OperandRef> staged_;
 };
 
-}  // namespace
+Lowering::Lowering(const Plan& plan, const Rank& rank, const ComponentViews& views,
+                   const Reach& reach)
+    : plan_(plan), builder_(std::make_unique<RoundBuilder>(plan, rank, views, reach)) {}
 
-Schedule lower_routes(const Plan& plan, const Rank& rank, const ComponentViews& views,
-                      const Reach& reach) {
-  RoundBuilder builder(plan, rank, views, reach);
-  Schedule schedule{.lanes = plan.rounds().lanes()};
-  for (std::int64_t r = 0; r < plan.rounds().size(); ++r) {
-    schedule.rounds.push_back(builder.build(plan.rounds()[r], schedule.scratch_bytes));
-  }
-  return schedule;
+Lowering::~Lowering() = default;
+
+Round Lowering::round(std::int64_t number) {
+  return builder_->build(plan_.rounds()[number], scratch_bytes_);
 }
 
 }  // namespace shardmesh

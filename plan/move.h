@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "shardmesh/core/dtype.h"
 #include "shardmesh/layout/layout.h"
 #include "shardmesh/plan/placement.h"
+#include "shardmesh/plan/region.h"
 
 namespace shardmesh {
 
@@ -18,11 +20,27 @@ struct Side {
   bool operator==(const Side&) const = default;
 };
 
-/// One tensor to take from one layout to another.
+/// Which elements a Move takes where. It leaves the rest of the destination as it is.
+struct Mapping {
+  Dims shape;       ///< Of the destination.
+  Regions regions;  ///< They name no element of the destination twice.
+  /// A constant to write, in the destination's dtype. Then the source is the destination itself,
+  /// and each region pairs elements with themselves.
+  std::optional<Fill> fill;
+
+  bool operator==(const Mapping&) const = default;
+};
+
+/// Elements to take from one tensor to another.
 struct Move {
-  Dims shape;
+  Dims shape;  ///< Of the source.
   Side from;
   Side to;
+  /// With none, the tensors have one shape, and every element keeps its index.
+  std::optional<Mapping> mapping;
+
+  const Dims& to_shape() const { return mapping ? mapping->shape : shape; }
+  bool fills() const { return mapping && mapping->fill; }
 
   /// Throws InvalidArgument, naming `operation`, if the shape, layouts and dtypes do not fit.
   void check(std::string_view operation) const;

@@ -21,7 +21,7 @@ std::optional<std::vector<std::string>> refining_axes(const Dims& shape, const L
   }
   const auto even = [&](const Layout& layout) {
     const Split& split = layout.split(d);
-    return split.sizes.empty() && split.segments.empty() && shape[d] % split.block == 0 &&
+    return !split.fixed_size() && !split.scatters() && shape[d] % split.block == 0 &&
            shape[d] / split.block % layout.num_shards(d) == 0;
   };
   const auto& outer = a[d].axes;
@@ -49,19 +49,33 @@ bool may_reduce_natively(const Move& move, std::int64_t replicas_per_group, bool
   return supported && (fast || replicas == static_cast<double>(replicas_per_group));
 }
 
-/// A broadcast is a copy in which each group of replicas has one source present.
-std::optional<NativeCollective> find_broadcast(const Move& move) {
-  const Placement& from = move.from.placement;
-  NativeCollective found{CollectiveKind::kBroadcast, Tiling::of_source(move).replicas};
-  if (from.num_present() * found.axes.size() != from.size()) return std::nullopt;
-  std::optional<std::int64_t> root;
-  for (std::int64_t p = 0; p < from.size(); ++p) {
-    if (!from[p].present()) continue;
-    if (!root) root = found.axes.index_of(p);
-    if (from[p] != move.to.placement[p] || found.axes.index_of(p) != root) return std::nullopt;
+/// A broadcast takes one index of a dimension that has one on each piece, and replicates it over
+/// that dimension's axes.
+std::optional<NativeCollective> find_broadcast(const Move& move, const Mapping& mapping) {
+  const Layout& from = move.from.layout;
+  const Dims& shape = move.shape;
+  if (mapping.fill || mapping.regions.size() != 1 || mapping.shape.size() != shape.size())
+    return std::nullopt;
+  const auto d = std::ranges::mismatch(shape, mapping.shape).in1 - shape.begin();
+  if (d == std::ssize(shape) || !from.split(d).has_default_options() ||
+      from.num_shards(d) != shape[d]) {
+    return std::nullopt;
   }
-  found.root = root.value_or(0);
-  return found;
+  Dims taken = shape;
+  taken[d] = 1;
+  std::vector<Split> splits = from.splits();
+  splits[d] = {};
+  const std::int64_t inner = dense_strides(shape)[d];
+  const std::int64_t root = mapping.regions[0].from / inner;
+  Region slice{
+      root * inner, 0, {{num_elements(taken) / inner, shape[d] * inner, inner}, {inner, 1, 1}}};
+  slice.simplify();
+  if (mapping.shape != taken || mapping.regions[0] != slice || move.to.layout.splits() != splits ||
+      move.to.layout.partial() != from.partial()) {
+    return std::nullopt;
+  }
+  return NativeCollective{CollectiveKind::kBroadcast, AxisSet(from.mesh(), from.split(d).axes),
+                          root};
 }
 
 std::optional<NativeCollective> match(const Move& move, bool fast) {
@@ -69,9 +83,8 @@ std::optional<NativeCollective> match(const Move& move, bool fast) {
   const Layout& to = move.to.layout;
   const Mesh& mesh = to.mesh();
   const bool same_splits = from.splits() == to.splits();
-  if (!(move.from.placement == move.to.placement)) {
-    return same_splits && from.partial() == to.partial() ? find_broadcast(move) : std::nullopt;
-  }
+  if (!(move.from.placement == move.to.placement)) return std::nullopt;
+  if (move.mapping) return find_broadcast(move, *move.mapping);
   if (from.partial() == to.partial()) {
     const auto axes = refining_axes(move.shape, to, from);
     if (!axes) return std::nullopt;

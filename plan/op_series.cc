@@ -27,7 +27,7 @@ std::vector<Operand> copies(const std::vector<OperandRef>& references) {
 
 bool OpSeries::continues(const OpSketch& op) {
   if (op.extent != first_.extent || op.part != first_.part || op.from != first_.from ||
-      op.to != first_.to || op.reduction != first_.reduction ||
+      op.to != first_.to || op.reduction != first_.reduction || op.fill != first_.fill ||
       op.sources.size() != first_.sources.size() ||
       op.destinations.size() != first_.destinations.size()) {
     return false;
@@ -64,9 +64,10 @@ void OpSeries::add(const OpSketch& op, std::vector<BoxOp>& out) {
 void OpSeries::flush() {
   if (count_ == 0) return;
   const std::size_t before = out_->size();
-  append_part({*first_.extent, copies(first_.sources), copies(first_.destinations), first_.from,
-               first_.to, first_.reduction},
-              first_.part, *out_);
+  append_part(
+      {*first_.extent, copies(first_.sources), copies(first_.destinations), first_.from, first_.to,
+       first_.reduction, first_.fill != nullptr ? std::optional(*first_.fill) : std::nullopt},
+      first_.part, *out_);
   for (std::size_t i = before; count_ > 1 && i < out_->size(); ++i) {
     BoxOp& op = (*out_)[i];
     const std::int64_t* step = steps_.data();

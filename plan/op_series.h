@@ -22,6 +22,7 @@ struct OpSketch {
   DType from = DType::kUInt8;
   DType to = DType::kUInt8;
   Reduction reduction = Reduction::kSum;
+  const Fill* fill = nullptr;
 };
 
 /// Gathers small ops that differ only by an even step in each address, such as those that pack

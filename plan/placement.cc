@@ -184,10 +184,17 @@ Placement Placement::only_process(std::int32_t process) const {
 
 std::pair<Placement, Placement> spread_over_hosts(const Placement& from, const Placement& to,
                                                   const std::vector<std::int32_t>& hosts) {
+  std::pair spread(from, to);
+  spread_over_hosts({&spread.first, &spread.second}, hosts);
+  return spread;
+}
+
+void spread_over_hosts(const std::vector<Placement*>& placements,
+                       const std::vector<std::int32_t>& hosts) {
   // By name: the rank's unit only repeats the index.
   const auto key = [](const Slot& s) { return std::tuple(s.rank.process, s.rank.kind, s.index); };
   std::vector<decltype(key(Slot{}))> devices;
-  for (const Placement* placement : {&from, &to}) {
+  for (const Placement* placement : placements) {
     for (const Slot& slot : placement->slots()) devices.push_back(key(slot));
   }
   std::sort(devices.begin(), devices.end());
@@ -199,16 +206,15 @@ std::pair<Placement, Placement> spread_over_hosts(const Placement& from, const P
         "count that divides it, or a host for each device",
         devices.size(), hosts.size());
   }
-  const auto spread = [&](const Placement& placement) {
-    std::vector<Slot> slots = placement.slots();
+  for (Placement* placement : placements) {
+    std::vector<Slot> slots = placement->slots();
     for (Slot& slot : slots) {
       const auto n = std::lower_bound(devices.begin(), devices.end(), key(slot)) - devices.begin();
       slot.host = hosts[n / (devices.size() / hosts.size())];
       slot.rank = {static_cast<std::int32_t>(n), slot.rank.kind, 0};
     }
-    return Placement(std::move(slots));
-  };
-  return {spread(from), spread(to)};
+    *placement = Placement(std::move(slots));
+  }
 }
 
 }  // namespace shardmesh

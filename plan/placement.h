@@ -108,4 +108,8 @@ class Placement {
 std::pair<Placement, Placement> spread_over_hosts(const Placement& from, const Placement& to,
                                                   const std::vector<std::int32_t>& hosts);
 
+/// Likewise for any number of placements, in place.
+void spread_over_hosts(const std::vector<Placement*>& placements,
+                       const std::vector<std::int32_t>& hosts);
+
 }  // namespace shardmesh

@@ -63,6 +63,8 @@ class Plan {
   // These cover every rank, so they take time in proportion to all devices' transfers.
 
   Traffic traffic(std::size_t tensor = 0) const { return count_traffic(move(tensor)); }
+  /// Of all the moves. Its lists have the positions of each distinct placement in turn.
+  Traffic total_traffic() const;
   struct Survey {
     std::int64_t scratch_bytes = 0;  ///< The most that any rank stages, with dense components.
     std::vector<std::string> steps;  ///< The stages in words, summed over ranks and rounds.

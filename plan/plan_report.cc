@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
-#include "shardmesh/plan/plan.h"
-#include "shardmesh/plan/schedule.h"
+#include "shardmesh/plan/lowering.h"
 
 namespace shardmesh {
 namespace {
@@ -57,16 +57,47 @@ std::string Plan::summary() const {
   return out;
 }
 
+Traffic Plan::total_traffic() const {
+  Dims uses(moves_.size());
+  for (const std::size_t index : move_index_) ++uses[index];
+  Traffic total;
+  std::array<std::map<std::uint64_t, std::size_t>, 2> starts;  // By the hash of a placement.
+  for (std::size_t m = 0; m < moves_.size(); ++m) {
+    const Move& move = moves_[m];
+    const Traffic counted = count_traffic(move);
+    const auto add = [&](SideIndex side, const Side& end, const Dims& bytes, Dims& sums) {
+      const auto [start, added] = starts[side].try_emplace(end.placement.hash(), sums.size());
+      if (added) sums.resize(sums.size() + bytes.size());
+      for (std::size_t p = 0; p < bytes.size(); ++p) sums[start->second + p] += uses[m] * bytes[p];
+    };
+    if (!move.fills()) add(kFrom, move.from, counted.bytes_sent, total.bytes_sent);
+    add(kTo, move.to, counted.bytes_received, total.bytes_received);
+    total.bytes_inside_hosts += uses[m] * counted.bytes_inside_hosts;
+    total.bytes_between_hosts += uses[m] * counted.bytes_between_hosts;
+    for (const auto& [hosts, bytes] : counted.by_hosts) total.by_hosts[hosts] += uses[m] * bytes;
+  }
+  return total;
+}
+
 Plan::Survey Plan::survey() const {
   Survey result;
   std::vector<StageTotals> totals;
+  const auto add = [&](const Round& round) {
+    totals.resize(std::max(totals.size(), round.size()));
+    for (std::size_t s = 0; s < round.size(); ++s) totals[s].add(round[s]);
+  };
   for (const Rank& rank : ranks_) {
+    if (rounds_.are_slight()) {
+      const ComponentViews dense;
+      const Reach reach;
+      Lowering lowering(*this, rank, dense, reach);
+      for (std::int64_t r = 0; r < rounds_.size(); ++r) add(lowering.round(r));
+      result.scratch_bytes = std::max(result.scratch_bytes, lowering.scratch_bytes());
+      continue;
+    }
     const Schedule schedule = make_schedule(*this, rank);
     result.scratch_bytes = std::max(result.scratch_bytes, schedule.scratch_bytes);
-    for (const Round& round : schedule.rounds) {
-      totals.resize(std::max(totals.size(), round.size()));
-      for (std::size_t s = 0; s < round.size(); ++s) totals[s].add(round[s]);
-    }
+    std::ranges::for_each(schedule.rounds, add);
   }
   if (native_) {
     result.steps.push_back(
@@ -77,17 +108,9 @@ Plan::Survey Plan::survey() const {
 }
 
 std::string Plan::to_string() const {
-  std::vector<std::array<std::int64_t, 2>> by_move;
-  std::int64_t inside = 0;
-  std::int64_t between = 0;
-  for (const Move& distinct : moves_) {
-    const Traffic counted = count_traffic(distinct);
-    by_move.push_back({counted.bytes_inside_hosts, counted.bytes_between_hosts});
-  }
-  for (const std::size_t index : move_index_) {
-    inside += by_move[index][0];
-    between += by_move[index][1];
-  }
+  const Traffic traffic = total_traffic();
+  const std::int64_t inside = traffic.bytes_inside_hosts;
+  const std::int64_t between = traffic.bytes_between_hosts;
   const Survey found = survey();
   std::string out = fmt::format("Plan: {}\n", summary());
   for (std::size_t i = 0; i < found.steps.size(); ++i) {

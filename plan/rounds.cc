@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shardmesh/plan/tiling.h"
+#include "shardmesh/plan/strands.h"
 
 namespace shardmesh {
 namespace {
@@ -21,37 +21,55 @@ double slack(const StagingBound& bound, bool roomy) {
 bool stays_in_place(const Move& move) {
   const Placement& from = move.from.placement;
   const Placement& to = move.to.placement;
-  if (num_elements(move.shape) == 0) return true;
+  if (num_elements(move.shape) == 0 || move.fills()) return true;
   if (from.ranks().size() == 1 && from.ranks() == to.ranks()) return true;
-  return from == to && move.from.layout.portable_hash() == move.to.layout.portable_hash();
+  return !move.mapping && from == to &&
+         move.from.layout.portable_hash() == move.to.layout.portable_hash();
+}
+
+std::array<Load, 2> heaviest_loads(const Move& move, const Tilings& tilings) {
+  const auto loads = count_loads(move, tilings);
+  std::array<Load, 2> most;
+  for (const SideIndex side : {kFrom, kTo}) {
+    for (const Load& load : loads[side]) {
+      most[side] = {std::max(most[side].elements, load.elements),
+                    std::max(most[side].cells, load.cells)};
+    }
+  }
+  return most;
+}
+
+/// For a plain move: at least what any position of one tiling has.
+Load plain_load(const Tiling& own, const Tiling& other) {
+  Load load{own.shard_bound(), 1};
+  for (std::size_t d = 0; d < own.dims.size(); ++d) {
+    const Partition& a = own.dims[d];
+    const Partition& b = other.dims[d];
+    load.cells *= std::min(real(a.size_bound()),
+                           real(a.num_segments() - 1 + b.num_segments() * b.num_pieces()));
+  }
+  return load;
 }
 
 }  // namespace
 
 StagingBound staging_bound(const Move& move) {
   if (stays_in_place(move)) return {};
-  const Tiling from = Tiling::of_source(move);
-  const Tiling to = Tiling::of_destination(move);
+  const Tilings tilings{Tiling::of_source(move), Tiling::of_destination(move)};
+  const auto& [from, to] = tilings;
   const Placement& senders = move.from.placement;
   const Placement& receivers = move.to.placement;
 
   // What one rank holds and needs, in elements and in cells.
   const double own_sources = real(senders.most_positions_per_rank());
   const double own_destinations = real(receivers.most_positions_per_rank());
-  const double held = own_sources * from.shard_bound();
-  const double needed = own_destinations * to.shard_bound();
-  double cells_held = own_sources;
-  double cells_needed = own_destinations;
-  for (std::size_t d = 0; d < from.dims.size(); ++d) {
-    const Partition& a = from.dims[d];
-    const Partition& b = to.dims[d];
-    const auto spans = [](const Partition& own, const Partition& other) {
-      return std::min(real(own.size_bound()),
-                      real(own.num_segments() - 1 + other.num_segments() * other.num_pieces()));
-    };
-    cells_held *= spans(a, b);
-    cells_needed *= spans(b, a);
-  }
+  const std::array<Load, 2> loads = is_plain(move, tilings)
+                                        ? std::array{plain_load(from, to), plain_load(to, from)}
+                                        : heaviest_loads(move, tilings);
+  const double held = own_sources * loads[kFrom].elements;
+  const double needed = own_destinations * loads[kTo].elements;
+  const double cells_held = own_sources * loads[kFrom].cells;
+  const double cells_needed = own_destinations * loads[kTo].cells;
 
   // One cell's needers are in at most `ranks` ranks. A holder serves those of its own host and one
   // for each other host, which relays to the rest.
@@ -101,6 +119,9 @@ double Rounds::least_cap(std::span<const StagingBound> tensors) {
 Rounds::Rounds(std::span<const StagingBound> tensors, std::int64_t cap, bool may_overlap) {
   constexpr std::int64_t kSmallestLane = std::int64_t{1} << 20;
   divide(tensors, real(cap));
+  constexpr std::int64_t kMostKept = 1024;
+  slight_ = size_ > kMostKept && cap < 2 * kSmallestLane;
+  cap_ = cap;
   const std::int64_t lane = cap / 2 / kStagingAlignment * kStagingAlignment;
   const auto fits_lane = [&](const StagingBound& t) { return slack(t, true) <= real(lane) / 4; };
   if (size_ > 1 && may_overlap && lane >= kSmallestLane &&

@@ -43,6 +43,11 @@ class Rounds {
   std::int64_t size() const { return size_; }
   /// 2 if even and odd rounds each have half of the cap, so that they can overlap; else 1.
   int lanes() const { return lanes_; }
+  /// Whether the rounds are so many and so small that a list of them would outweigh the data. They
+  /// are then made as they are needed, and have one lane.
+  bool are_slight() const { return slight_; }
+  /// What no round stages more than.
+  std::int64_t cap() const { return cap_; }
   std::vector<Share> operator[](std::int64_t round) const;
 
  private:
@@ -58,7 +63,9 @@ class Rounds {
 
   std::vector<Run> runs_;
   std::int64_t size_ = 0;
+  std::int64_t cap_ = 0;
   int lanes_ = 1;
+  bool slight_ = false;
 };
 
 }  // namespace shardmesh

@@ -38,6 +38,7 @@ Members on_host(Members members, const Slot& slot) {
 Router::Router(const Move& move)
     : move_(move),
       tilings_{Tiling::of_source(move), Tiling::of_destination(move)},
+      plain_(is_plain(move, tilings_)),
       same_placement_(move.from.placement == move.to.placement),
       one_needer_(tilings_[kTo].holders_bound() == 1),
       holders_(num_operands()) {}
@@ -56,9 +57,9 @@ void Router::list(SideIndex side, const Cell& cell, std::int64_t pending,
   out.assign(1, {{},
                  static_cast<std::int32_t>(first_position(side, cell) +
                                            tiling.pending.offset_of(pending))});
-  for (std::size_t d = 0; d < cell.spans.size(); ++d) {
+  for (std::size_t d = 0; d < tiling.dims.size(); ++d) {
     const Partition& dim = tiling.dims[d];
-    const Range twins = dim.twins(cell.spans[d].segment[side], cell.spans[d].piece[side]);
+    const Range twins = dim.twins(cell.places[side][d].segment, cell.places[side][d].piece);
     multiply(twins.size(), [&](std::int64_t k) {
       return dim.position_of(twins.start + k) - dim.position_of(twins.start);
     });
@@ -114,15 +115,20 @@ std::int64_t Router::value_coordinate(const Cell& cell) const {
   return position ? pending.index_of(*position) : 0;
 }
 
-bool Router::gets_identity(const Cell& cell, std::int64_t position) const {
+bool Router::covers(const Cell& cell, std::int64_t position) const {
   const Tiling& to = tilings_[kTo];
-  if (to.pending.size() == 1 || to.carried.index_of(position) != cell.carried) return false;
-  for (std::size_t d = 0; d < cell.spans.size(); ++d) {
-    const Range twins = to.dims[d].twins(cell.spans[d].segment[kTo], cell.spans[d].piece[kTo]);
+  for (std::size_t d = 0; d < to.dims.size(); ++d) {
+    const Range twins = to.dims[d].twins(cell.places[kTo][d].segment, cell.places[kTo][d].piece);
     const std::int64_t piece = to.dims[d].piece_of(position);
     if (piece < twins.start || piece >= twins.stop) return false;
   }
-  return to.pending.index_of(position) != value_coordinate(cell);
+  return to.carried.index_of(position) == cell.carried;
+}
+
+bool Router::gets_identity(const Cell& cell, std::int64_t position) const {
+  const AxisSet& pending = tilings_[kTo].pending;
+  return pending.size() > 1 && covers(cell, position) &&
+         pending.index_of(position) != value_coordinate(cell);
 }
 
 // The destination devices that need any of a source tile form a queue, which its holders serve in
@@ -130,10 +136,14 @@ bool Router::gets_identity(const Cell& cell, std::int64_t position) const {
 void Router::order_queue(const Cell& cell, Holders& holders) const {
   const Tiling& to = tilings_[kTo];
   holders.reach.clear();
-  for (std::size_t d = 0; d < cell.spans.size(); ++d) {
-    const Span& span = cell.spans[d];
-    const Range tile = tilings_[kFrom].dims[d].range(span.segment[kFrom], span.piece[kFrom]);
+  for (std::size_t d = 0; d < to.dims.size(); ++d) {
     const Partition& dim = to.dims[d];
+    if (!plain_) {
+      holders.reach.push_back({0, dim.num_pieces()});
+      continue;
+    }
+    const Place place = cell.places[kFrom][d];
+    const Range tile = tilings_[kFrom].dims[d].range(place.segment, place.piece);
     const std::int64_t segment = dim.segment_at(tile.start);
     if (segment != dim.segment_at(tile.stop - 1)) {
       holders.reach.push_back({0, dim.num_pieces()});

@@ -57,6 +57,7 @@ class Router {
   explicit Router(const Move& move);
 
   const Tilings& tilings() const { return tilings_; }
+  bool plain() const { return plain_; }
   /// The number of source components that combine into each element; 1 means a plain copy.
   std::int64_t num_operands() const { return tilings_[kFrom].pending.size(); }
 
@@ -69,8 +70,8 @@ class Router {
   std::int64_t first_position(SideIndex side, const Cell& cell) const {
     const Tiling& tiling = tilings_[side];
     std::int64_t first = cell.carried > 0 ? tiling.carried.offset_of(cell.carried) : 0;
-    for (std::size_t d = 0; d < cell.spans.size(); ++d) {
-      if (const auto piece = cell.spans[d].piece[side]) first += tiling.dims[d].position_of(piece);
+    for (std::size_t d = 0; d < cell.places[side].size(); ++d) {
+      if (const auto piece = cell.places[side][d].piece) first += tiling.dims[d].position_of(piece);
     }
     return first;
   }
@@ -78,6 +79,8 @@ class Router {
   const Holders& holders(const Cell& cell, std::int64_t operand);
   /// The devices that are to get the cell's value.
   Members needers(const Cell& cell);
+  /// Whether the cell is in the shard at a destination position.
+  bool covers(const Cell& cell, std::int64_t position) const;
   /// Whether a destination position covers the cell but gets the identity of a pending reduction.
   bool gets_identity(const Cell& cell, std::int64_t position) const;
 
@@ -98,6 +101,7 @@ class Router {
 
   const Move& move_;
   Tilings tilings_;
+  bool plain_;
   bool same_placement_;
   bool one_needer_;  // Whether each tile of the destination has one device.
   // Cells come ordered by source tile, so only the latest one's holders are kept.

@@ -1,6 +1,7 @@
 #include "shardmesh/plan/routes.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "shardmesh/plan/router.h"
 
@@ -24,13 +25,15 @@ class Routes::Builder {
     if (!positions_[kTo].empty()) self_ = move.to.placement[positions_[kTo][0]];
     // A rank that is the whole destination finds every cell from that side.
     if (std::ssize(positions_[kTo]) == move.to.placement.num_present()) positions_[kFrom].clear();
-    const auto is_plain = [&](SideIndex side, const Placement& placement) {
+    const auto is_whole = [&](SideIndex side, const Placement& placement) {
       const auto whole = [](const Partition& dim) { return dim.num_segments() == 1; };
       return placement.most_positions_per_rank() == 1 &&
              std::ranges::all_of(router_.tilings()[side].dims, whole);
     };
-    routes.one_piece_per_peer_ = router_.is_one_to_one() && is_plain(kFrom, move.from.placement) &&
-                                 is_plain(kTo, move.to.placement);
+    routes.plain_ = router_.plain();
+    routes.one_piece_per_peer_ = router_.plain() && router_.is_one_to_one() &&
+                                 is_whole(kFrom, move.from.placement) &&
+                                 is_whole(kTo, move.to.placement);
     if (router_.num_operands() > 1) {
       routes.first_dtype_ = move.from.dtype;
       routes.later_dtype_ = move.to.dtype;
@@ -41,6 +44,7 @@ class Routes::Builder {
     const auto route = [&](const Cell& cell) {
       cell_ = &cell;
       box_added_ = false;
+      if (move_.fills()) return fill_constant();
       const Members needers = router_.needers(cell);
       if (router_.num_operands() == 1) {
         copy(needers);
@@ -49,12 +53,12 @@ class Routes::Builder {
       }
       fill();
     };
-    using Visit = std::function<void(const Cell&)>;
-    const Visit visit =
-        router_.is_one_to_one() ? Visit([&](const Cell& cell) { pass(cell); }) : route;
-    for_each_cell(router_.tilings(), positions_, visit, [&](std::int64_t cells) {
+    const VisitCell visit = router_.is_one_to_one() && !move_.fills()
+                                ? VisitCell([&](const Cell& cell) { pass(cell); })
+                                : route;
+    for_each_cell(move_, router_.tilings(), positions_, visit, [&](std::int64_t cells) {
       routes_.tasks_.reserve(cells);
-      routes_.boxes_.reserve(cells * routes_.rank_);
+      routes_.boxes_.reserve(2 * cells * routes_.ranks_[kFrom]);
       routes_.ports_.reserve(2 * cells);
     });
   }
@@ -63,17 +67,30 @@ class Routes::Builder {
   bool is_mine(const Member& member) const { return member.slot.rank == self_.rank; }
   Range whole() const { return {0, cell_->num_elements()}; }
 
+  std::size_t add_box(const Box& box) {
+    Dims& words = routes_.boxes_;
+    const std::size_t first = words.size();
+    const auto append = [&](std::span<const std::int64_t> values) {
+      for (const std::int64_t value : values) words.push_back(value);
+    };
+    if (!routes_.plain_) words.push_back(std::ssize(box.extent));
+    append(box.extent);
+    append(box.origin[kFrom]);
+    if (!routes_.plain_) {
+      append(box.origin[kTo]);
+      append(box.steps);
+    }
+    return first;
+  }
+
   /// Makes a task of `sources_` and `sinks_`, unless it would write nothing.
-  void emit(Range part, int stage) {
+  void emit(Range part, int stage, bool fills = false) {
     if (!sinks_.empty() && !part.empty()) {
-      if (!box_added_) {
-        box_ = routes_.boxes_.size();
-        for (const Span& span : cell_->spans) routes_.boxes_.push_back(span.range);
-        box_added_ = true;
-      }
+      if (!std::exchange(box_added_, true)) box_ = add_box(cell_->box);
       std::vector<Port>& ports = routes_.ports_;
       routes_.tasks_.push_back({part, box_, ports.size(), static_cast<int>(sources_.size()),
-                                static_cast<int>(sinks_.size()), stage});
+                                static_cast<int>(sinks_.size()), static_cast<std::int16_t>(stage),
+                                fills});
       for (const Port& port : sources_) ports.push_back(port);
       for (const Port& port : sinks_) ports.push_back(port);
     }
@@ -94,12 +111,11 @@ class Routes::Builder {
     };
     const Port source = port(from, holder);
     routes_.tasks_.push_back({{0, cell.num_elements()},
-                              routes_.boxes_.size(),
+                              add_box(cell.box),
                               routes_.ports_.size(),
                               1,
                               1,
-                              source.is_message() ? 1 : 0});
-    for (const Span& span : cell.spans) routes_.boxes_.push_back(span.range);
+                              static_cast<std::int16_t>(source.is_message())});
     routes_.ports_.push_back(source);
     routes_.ports_.push_back(port(to, needer));
   }
@@ -231,10 +247,21 @@ class Routes::Builder {
     emit(whole(), 0);
   }
 
+  // All the pending axes are carried, so the first of their coordinates is the one to hold the
+  // value.
+  void fill_constant() {
+    for (const std::int64_t position : positions_[kTo]) {
+      if (router_.covers(*cell_, position))
+        sinks_.push_back({static_cast<std::int32_t>(position), {}});
+    }
+    emit(whole(), 0,
+         cell_->carried == 0 || !enters_with_identity(move_.to.layout.partial().reduction));
+  }
+
   const Move& move_;
   Router router_;
   Routes& routes_;
-  std::array<std::vector<std::int64_t>, 2> positions_;
+  Positions positions_;
   Slot self_;
 
   const Cell* cell_ = nullptr;
@@ -247,8 +274,22 @@ class Routes::Builder {
 };
 
 Routes::Routes(const Move& move, const Rank& rank)
-    : rank_(move.shape.size()), first_dtype_(move.wire_dtype()), later_dtype_(move.wire_dtype()) {
+    : ranks_{move.shape.size(), move.to_shape().size()},
+      first_dtype_(move.wire_dtype()),
+      later_dtype_(move.wire_dtype()) {
   Builder(move, rank, *this).build();
+}
+
+Box Routes::box(const Task& task) const {
+  const std::int64_t* next = boxes_.data() + task.box;
+  const auto take = [&](std::size_t count) {
+    return std::span(std::exchange(next, next + count), count);
+  };
+  const std::size_t axes = plain_ ? ranks_[kFrom] : *next++;
+  const auto extent = take(axes);
+  const auto origin = take(ranks_[kFrom]);
+  if (plain_) return {extent, {origin, origin}};
+  return {extent, {origin, take(ranks_[kTo])}, take(axes * (ranks_[kFrom] + ranks_[kTo]))};
 }
 
 }  // namespace shardmesh

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "shardmesh/plan/move.h"
+#include "shardmesh/plan/cells.h"
 
 namespace shardmesh {
 
@@ -19,7 +19,8 @@ struct Port {
 };
 
 /// Reads part of a box and writes it to every sink. Several sources are reduced in order; with
-/// none, the sinks get the identity of the destination's pending reduction.
+/// none, the sinks get the move's fill, or else the identity of the destination's pending
+/// reduction.
 struct Task {
   Range part;  ///< Elements of the box, in row-major order.
   std::size_t box;
@@ -27,7 +28,8 @@ struct Task {
   std::int32_t num_sources;
   std::int32_t num_sinks;
   /// It reads the messages of exchange `stage - 1` and writes those of exchange `stage`.
-  std::int32_t stage;
+  std::int16_t stage;
+  bool fills = false;
 };
 
 /// A round has at most this many stages: send operands, reduce, enter a host, fan out inside it.
@@ -40,10 +42,7 @@ class Routes {
   Routes(const Move& move, const Rank& rank);
 
   const std::vector<Task>& tasks() const { return tasks_; }
-  /// In global indices.
-  std::span<const Range> box(const Task& task) const {
-    return std::span(boxes_).subspan(task.box, rank_);
-  }
+  Box box(const Task& task) const;
   std::span<const Port> sources(const Task& task) const {
     return std::span(ports_).subspan(task.first_port, task.num_sources);
   }
@@ -58,12 +57,14 @@ class Routes {
  private:
   class Builder;
 
-  std::size_t rank_;
+  std::array<std::size_t, 2> ranks_;
+  bool plain_ = true;
   DType first_dtype_;
   DType later_dtype_;
   bool one_piece_per_peer_ = false;
   std::vector<Task> tasks_;
-  std::vector<Range> boxes_;
+  // A plain box is its extent and its origin. Any other is its number of axes, and then its fields.
+  Dims boxes_;
   std::vector<Port> ports_;
 };
 

@@ -24,6 +24,8 @@ Schedule native_schedule(const Plan& plan, const NativeCollective& native, const
     common.group.push_back(move.to.placement[first + native.axes.offset_of(k)].rank.process);
   }
 
+  const bool has_input =
+      native.kind != CollectiveKind::kBroadcast || native.axes.index_of(position) == native.root;
   Schedule schedule;
   const auto make_round = [&](std::int64_t number) {
     Round round(2);
@@ -31,8 +33,9 @@ Schedule native_schedule(const Plan& plan, const NativeCollective& native, const
     std::int64_t staged = 0;
     for (const SideIndex side : {kFrom, kTo}) {
       const Side& end = side == kFrom ? move.from : move.to;
-      if (!end.placement[position].present()) continue;
-      const Dims extent = end.layout.shard_shape(move.shape, position);
+      if (side == kFrom && !has_input) continue;
+      const Dims extent =
+          end.layout.shard_shape(side == kFrom ? move.shape : move.to_shape(), position);
       const Range part{cut(num_elements(extent), number, native.parts, kCutGrain),
                        cut(num_elements(extent), number + 1, native.parts, kCutGrain)};
       if (part.empty()) return Round();  // As for the whole group.
@@ -54,7 +57,7 @@ Schedule native_schedule(const Plan& plan, const NativeCollective& native, const
       if (side == kTo) std::swap(op.sources, op.destinations);
       append_part(std::move(op), part, round[side].ops);
     }
-    if (!move.from.placement[position].present()) call.input = call.output;
+    if (!has_input) call.input = call.output;
     schedule.scratch_bytes = std::max(schedule.scratch_bytes, staged);
     round[0].collective = std::move(call);
     return round;
@@ -84,7 +87,11 @@ void separate_lanes(Schedule& schedule) {
 Schedule make_schedule(const Plan& plan, const Rank& rank, const ComponentViews& views,
                        const Reach& reach) {
   if (const auto& native = plan.native()) return native_schedule(plan, *native, rank, views);
-  Schedule schedule = lower_routes(plan, rank, views, reach);
+  Lowering lowering(plan, rank, views, reach);
+  Schedule schedule{.lanes = plan.rounds().lanes()};
+  for (std::int64_t r = 0; r < plan.rounds().size(); ++r)
+    schedule.rounds.push_back(lowering.round(r));
+  schedule.scratch_bytes = lowering.scratch_bytes();
   if (schedule.lanes > 1) separate_lanes(schedule);
   return schedule;
 }

@@ -21,13 +21,13 @@ std::vector<std::string> carried_axes(const Move& move) {
   return carried;
 }
 
-Tiling tile(const Move& move, const Layout& layout, bool pending_replicates) {
+Tiling tile(const Move& move, const Layout& layout, const Dims& shape, bool pending_replicates) {
   const Mesh& mesh = layout.mesh();
   std::vector<std::string> used = carried_axes(move);
   Tiling tiling{.carried = AxisSet(mesh, used)};
-  for (std::int64_t d = 0; d < std::ssize(move.shape); ++d) {
+  for (std::int64_t d = 0; d < std::ssize(shape); ++d) {
     const Split& split = layout.split(d);
-    tiling.dims.emplace_back(mesh, split, move.shape[d]);
+    tiling.dims.emplace_back(mesh, split, shape[d]);
     used.insert(used.end(), split.axes.begin(), split.axes.end());
   }
   for (int axis = 0; axis < std::ssize(mesh.axes()); ++axis) {
@@ -41,11 +41,16 @@ Tiling tile(const Move& move, const Layout& layout, bool pending_replicates) {
 
 }  // namespace
 
-Tiling Tiling::of_source(const Move& move) { return tile(move, move.from.layout, false); }
+Tiling Tiling::of_source(const Move& move) {
+  return tile(move, move.from.layout, move.shape, false);
+}
 
 Tiling Tiling::of_destination(const Move& move) {
-  return tile(move, move.to.layout, !enters_with_identity(move.to.layout.partial().reduction));
+  return tile(move, move.to.layout, move.to_shape(),
+              !enters_with_identity(move.to.layout.partial().reduction));
 }
+
+bool Tiling::is_simple() const { return std::ranges::all_of(dims, &Partition::is_simple); }
 
 double Tiling::shard_bound() const {
   double elements = 1;

@@ -21,6 +21,8 @@ struct Tiling {
   static Tiling of_source(const Move& move);
   static Tiling of_destination(const Move& move);
 
+  /// As `Partition::is_simple`, in every dimension.
+  bool is_simple() const;
   /// At least the number of elements in every shard.
   double shard_bound() const;
   /// At least the number of positions that hold one element, for given pending coordinates.

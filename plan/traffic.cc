@@ -14,22 +14,10 @@ class Counter {
   }
 
   Traffic count() && {
-    // One source shard at a time, which bounds the memory. A cell belongs to the turn of the
-    // first device that holds it.
-    const Tiling& from = router_.tilings()[kFrom];
-    for (std::int64_t position = 0; position < move_.from.placement.size(); ++position) {
-      if (from.replicas.index_of(position) != 0 || from.pending.index_of(position) != 0) continue;
-      for_each_cell(router_.tilings(), {{{position}, {}}}, [&](const Cell& cell) {
-        for (std::size_t d = 0; d < cell.spans.size(); ++d) {
-          if (cell.spans[d].piece[kFrom] != from.dims[d].piece_of(position)) return;
-        }
-        if (router_.num_operands() == 1) {
-          copy(cell);
-        } else {
-          reduce(cell);
-        }
-      });
-    }
+    if (move_.fills()) return std::move(traffic_);
+    for_all_cells(move_, router_.tilings(), [&](const Cell& cell) {
+      router_.num_operands() == 1 ? copy(cell) : reduce(cell);
+    });
     return std::move(traffic_);
   }
 

@@ -77,10 +77,15 @@ class Census {
   void count_split(std::string_view bytes) {
     using proto::SplitProto;
     dims_.add();
+    Tally segments{"segments", limits::kSegments};
+    Tally blocks{"blocks", limits::kSegments};
+    Tally ranges{"numbers in ranges", limits::kDevices + 2 * limits::kSegments};
     for_each_field(bytes, [&](int number, std::string_view payload) {
       if (number == SplitProto::kAxesFieldNumber) uses_.add();
       if (number == SplitProto::kSizesFieldNumber) sizes_.add_packed(payload);
-      if (number == SplitProto::kSegmentsFieldNumber) segments_.add_packed(payload);
+      if (number == SplitProto::kSegmentsFieldNumber) segments.add_packed(payload);
+      if (number == SplitProto::kBlocksFieldNumber) blocks.add_packed(payload);
+      if (number == SplitProto::kRangesFieldNumber) ranges.add_packed(payload);
     });
   }
 
@@ -93,7 +98,6 @@ class Census {
   // Each dimension may add one beyond the limit on the product.
   Tally uses_{"uses of axes", limits::kMeshAxes + limits::kTensorRank};
   Tally sizes_{"sizes", limits::kDevices + limits::kTensorRank};
-  Tally segments_{"segments", limits::kSegments + limits::kTensorRank};
 };
 
 void check(std::string_view what, std::string_view bytes, void (Census::*count)(std::string_view)) {

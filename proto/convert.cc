@@ -67,6 +67,9 @@ Mesh read(proto::MeshProto& in) {
   return Mesh(std::move(fields));
 }
 
+constexpr std::string_view kRangesRule = "ranges";
+constexpr std::string_view kBlocksSuffix = "+blocks";
+
 void write(const Split& split, proto::SplitProto& out) {
   assign(out.mutable_axes(), split.axes);
   if (split.wildcard != Wildcard::kNone) out.add_axes(split.to_string());
@@ -75,11 +78,42 @@ void write(const Split& split, proto::SplitProto& out) {
   assign(out.mutable_sizes(), split.sizes);
   assign(out.mutable_segments(), split.segments);
   out.set_repeat(split.repeat);
+  assign(out.mutable_blocks(), split.blocks);
+  if (!split.blocks.empty()) out.set_rule(fmt::format("{}{}", name(split.rule), kBlocksSuffix));
+  if (!split.ranges.empty()) out.set_rule(std::string(kRangesRule));
+  for (const std::vector<Range>& own : split.ranges) {
+    out.add_ranges(std::ssize(own));
+    for (const Range range : own) {
+      out.add_ranges(range.start);
+      out.add_ranges(range.stop);
+    }
+  }
+}
+
+std::vector<std::vector<Range>> read_ranges(const proto::SplitProto& in) {
+  std::vector<std::vector<Range>> pieces;
+  for (int at = 0; at < in.ranges_size();) {
+    std::int64_t count = in.ranges(at++);
+    if (count < 0 || count > (in.ranges_size() - at) / 2) {
+      fail("Layout: the proto gives piece {} {} ranges, which it does not list", pieces.size(),
+           count);
+    }
+    for (pieces.emplace_back(); count > 0; --count, at += 2) {
+      pieces.back().push_back({in.ranges(at), in.ranges(at + 1)});
+    }
+  }
+  return pieces;
 }
 
 Split read(const proto::SplitProto& in) {
   Split split = in.axes_size() == 1 ? split_from_spec(in.axes(0)) : Split{to_vector(in.axes())};
-  if (!in.rule().empty()) split.rule = parse_split_rule(in.rule());
+  split.blocks = to_vector(in.blocks());
+  split.ranges = read_ranges(in);
+  std::string_view rule = in.rule();
+  if (!split.blocks.empty() && rule.ends_with(kBlocksSuffix))
+    rule.remove_suffix(kBlocksSuffix.size());
+  if (!split.ranges.empty() && rule == kRangesRule) rule = {};
+  if (!rule.empty()) split.rule = parse_split_rule(rule);
   if (in.block() != 0) split.block = in.block();
   split.sizes = to_vector(in.sizes());
   split.segments = to_vector(in.segments());

@@ -3,6 +3,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/pybind/bindings.h"
+#include "shardmesh/pybind/number.h"
 
 namespace shardmesh::python {
 namespace {
@@ -83,6 +84,26 @@ DType to_dtype(py::handle value) {
 
 std::optional<DType> to_optional_dtype(py::handle value) {
   return value.is_none() ? std::nullopt : std::optional(to_dtype(value));
+}
+
+Number to_element(py::handle value, std::string_view what) {
+  const py::object number = py::module_::import("shardmesh._arrays").attr("as_number")(value, what);
+  if (py::isinstance<py::float_>(number)) return number.cast<double>();
+  if (!py::isinstance<py::int_>(number)) {
+    return std::complex(number.attr("real").cast<double>(), number.attr("imag").cast<double>());
+  }
+  if (number < py::int_(INT64_MIN) || number > py::int_(UINT64_MAX)) {
+    return py::float_(number).cast<double>();
+  }
+  if (number < py::int_(0)) return number.cast<std::int64_t>();
+  return number.cast<std::uint64_t>();
+}
+
+View to_view(py::handle value, std::string_view what) {
+  if (py::isinstance<DTensor>(value)) return value.cast<const DTensor&>();
+  if (!py::isinstance<View>(value))
+    refuse_type(value, what, "a DTensor (see distribute and pack) or a View");
+  return value.cast<const View&>();
 }
 
 std::vector<std::string> to_names(py::handle value, std::string_view what) {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "shardmesh/device/options.h"
-#include "shardmesh/device/tensor.h"
+#include "shardmesh/device/view.h"
 #include "shardmesh/pybind/gil.h"
 
 /// What the binding files share. All of it needs the GIL unless it says otherwise.
@@ -26,6 +26,7 @@ void bind_mesh(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_plan(py::module_& module);
 void bind_tensors(py::module_& module);
+void bind_views(py::module_& module);  // After `bind_tensors`.
 void bind_operations(py::module_& module);
 void bind_collectives(py::module_& module);
 void bind_cluster(py::module_& module);
@@ -46,6 +47,8 @@ std::optional<Dims> to_optional_dims(py::handle values, std::string_view what);
 /// A name, or a NumPy, JAX or PyTorch dtype.
 DType to_dtype(py::handle value);
 std::optional<DType> to_optional_dtype(py::handle value);
+/// A View or a DTensor.
+View to_view(py::handle value, std::string_view what);
 /// One name, or several.
 std::vector<std::string> to_names(py::handle value, std::string_view what);
 /// None, a handle, a framework's stream, or a list of them.
@@ -73,5 +76,9 @@ py::capsule to_capsule(const Tensor& tensor, py::handle stream, py::handle max_v
                        py::handle dl_device, std::optional<bool> copy);
 /// A NumPy view of a tensor in host memory.
 py::object to_numpy(const Tensor& tensor);
+
+/// NumPy's `__array__`. `copied` says whether `array` is already a copy.
+py::object as_array(const py::object& array, bool copied, const py::object& dtype,
+                    std::optional<bool> copy);
 
 }  // namespace shardmesh::python

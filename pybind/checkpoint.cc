@@ -8,7 +8,15 @@
 namespace shardmesh::python {
 namespace {
 
-constexpr const char* kTensorWanted = "a DTensor (see distribute and pack)";
+NamedViews to_named_views(py::handle values, std::string_view what) {
+  if (!py::hasattr(values, "keys")) refuse_type(values, what, "a dict by name");
+  NamedViews named;
+  for (const py::handle key : values.attr("keys")()) {
+    const std::string name = to_name(key, what);
+    named.emplace(name, to_view(values[key], fmt::format("{}['{}']", what, name)));
+  }
+  return named;
+}
 
 std::string to_path(py::handle value, std::string_view what) {
   const py::module_ os = py::module_::import("os");
@@ -37,7 +45,7 @@ CheckpointOptions to_options(py::handle dtype, py::handle stream, py::handle pro
 void save_dict(py::handle directory, py::handle tensors, py::handle dtype, py::handle stream,
                py::handle progress) {
   const std::string path = to_path(directory, "save: directory");
-  const NamedTensors named = to_named<DTensor>(tensors, "save: tensors", kTensorWanted);
+  const NamedViews named = to_named_views(tensors, "save: tensors");
   const CheckpointOptions options = to_options(dtype, stream, progress);
   without_gil([&] { save(path, named, options); });
 }
@@ -50,7 +58,7 @@ py::object load_dict(py::handle source, py::handle layouts, const py::object& ou
     fail("load: give either layouts, as a dict or Rules, or the tensors to fill as out");
   }
   if (!out.is_none()) {
-    const NamedTensors outs = to_named<DTensor>(out, "load: out", kTensorWanted);
+    const NamedViews outs = to_named_views(out, "load: out");
     without_gil([&] { load_into(path, outs, options); });
     return out;
   }

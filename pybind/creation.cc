@@ -3,6 +3,7 @@
 #include "shardmesh/device/creation.h"
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/pybind/number.h"
 #include "shardmesh/pybind/resident.h"
 
 namespace shardmesh::python {
@@ -13,19 +14,6 @@ using DevicePtr = std::shared_ptr<DTensorDevice>;
 struct OpenScope {
   std::optional<DefaultScope> scope;
 };
-
-Number to_number(py::handle value, std::string_view what) {
-  const py::object number = py::module_::import("shardmesh._arrays").attr("as_number")(value, what);
-  if (py::isinstance<py::float_>(number)) return number.cast<double>();
-  if (!py::isinstance<py::int_>(number)) {
-    return std::complex(number.attr("real").cast<double>(), number.attr("imag").cast<double>());
-  }
-  if (number < py::int_(INT64_MIN) || number > py::int_(UINT64_MAX)) {
-    return py::float_(number).cast<double>();
-  }
-  if (number < py::int_(0)) return number.cast<std::int64_t>();
-  return number.cast<std::uint64_t>();
-}
 
 std::uint64_t to_seed(py::handle seed) {
   return py::module_::import("shardmesh._arrays").attr("as_seed")(seed).cast<std::uint64_t>();
@@ -90,7 +78,7 @@ py::object make_full(py::handle shape, py::handle value, py::handle dtype, Maybe
                      py::handle stream, const DevicePtr& device) {
   const DType type = to_dtype(dtype);
   const Target t = to_target("full", shape, layout, stream, device);
-  const Number number = to_number(value, "full: the value");
+  const Number number = to_element(value, "full: the value");
   return t.make([&] { return full(t.shape, number, type, t.layout, t.streams, t.engine()); });
 }
 
@@ -111,8 +99,8 @@ py::object make_uniform(py::handle shape, py::handle dtype, MaybeLayout layout, 
   if (high.is_none() && !is_float(type) && !is_complex(type)) {
     fail("random_uniform: {} has no natural range; give high", name(type));
   }
-  const Uniform uniform{to_seed(seed), to_number(low, "random_uniform: low"),
-                        high.is_none() ? 1 : to_number(high, "random_uniform: high")};
+  const Uniform uniform{to_seed(seed), to_element(low, "random_uniform: low"),
+                        high.is_none() ? 1 : to_element(high, "random_uniform: high")};
   return t.make(
       [&] { return random_uniform(t.shape, type, uniform, t.layout, t.streams, t.engine()); });
 }

@@ -22,6 +22,8 @@ void translate(std::exception_ptr thrown) {
     std::rethrow_exception(std::move(thrown));
   } catch (const ParseError& error) {
     raise("ParseError", error, to_text(error.cause()), error.offset());
+  } catch (const OutOfRange& error) {
+    raise("OutOfRangeError", error);
   } catch (const InvalidArgument& error) {
     raise("InvalidArgumentError", error);
   } catch (const Unavailable& error) {

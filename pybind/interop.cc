@@ -22,11 +22,14 @@ using PlainPlacement =
 using Names = std::vector<std::string>;
 
 StridedOrder to_order(const std::optional<std::string>& order) {
-  if (!order) return StridedOrder::kUnstated;
-  if (*order != "fully_shard") {
-    fail("order: {} is unknown; use 'fully_shard' or None", quote(*order));
+  if (order && *order != "fully_shard" && *order != "distribute_tensor") {
+    fail("order: {} is unknown; use 'fully_shard', 'distribute_tensor' or None", quote(*order));
   }
-  return StridedOrder::kFullyShard;
+  return order ? parse_strided_order(*order) : StridedOrder::kUnstated;
+}
+
+void warn(const std::string& text) {
+  if (PyErr_WarnEx(PyExc_UserWarning, text.c_str(), 2) != 0) throw py::error_already_set();
 }
 
 Layout layout_from_torch(const Mesh& mesh, const std::vector<PlainPlacement>& given,
@@ -37,9 +40,10 @@ Layout layout_from_torch(const Mesh& mesh, const std::vector<PlainPlacement>& gi
     placements.push_back({dim ? Kind::kShard : unsharded, dim.value_or(0), factor,
                           parse_torch_reduction(reduction.value_or("sum"))});
   }
-  return from_torch(
-      placements,
-      {.mesh = mesh, .shape = to_optional_dims(shape, "shape"), .order = to_order(order)});
+  NotationContext context{
+      .mesh = mesh, .shape = to_optional_dims(shape, "shape"), .order = to_order(order)};
+  if (context.shape) context.on_note = warn;  // Nothing is then assumed but the meaning.
+  return from_torch(placements, context);
 }
 
 std::vector<PlainPlacement> layout_to_torch(const Layout& layout, py::handle shape,

@@ -20,11 +20,47 @@ py::object from_parts(const Dims& parts) {
   return parts.empty() ? py::object(py::none()) : to_tuple(parts);
 }
 
+std::vector<std::vector<Range>> to_ranges(py::handle pieces) {
+  constexpr std::string_view kWhat = "Split: ranges";
+  constexpr std::string_view kWanted = "a list of (start, stop) pairs for each piece";
+  std::vector<std::vector<Range>> ranges;
+  if (pieces.is_none()) return ranges;
+  if (!py::isinstance<py::sequence>(pieces)) refuse_type(pieces, kWhat, kWanted);
+  for (const py::handle own : pieces) {
+    if (!py::isinstance<py::sequence>(own)) refuse_type(own, kWhat, kWanted);
+    ranges.emplace_back();
+    for (const py::handle pair : own) {
+      if (!py::isinstance<py::sequence>(pair)) refuse_type(pair, kWhat, kWanted);
+      const Dims ends = to_dims(pair, kWhat);
+      if (ends.size() != 2) fail("{} holds {}; give a start and a stop", kWhat, to_string(ends));
+      ranges.back().push_back({ends[0], ends[1]});
+    }
+  }
+  if (ranges.empty()) fail("{} is empty; give a list for each piece, or None", kWhat);
+  return ranges;
+}
+
+py::object block_of(const Split& split) {
+  return split.blocks.empty() ? py::object(py::int_(split.block)) : to_tuple(split.blocks);
+}
+
+py::object ranges_of(const Split& split) {
+  return split.ranges.empty() ? py::object(py::none()) : to_list(split.ranges);
+}
+
 Split make_split(py::handle axes, const std::string& rule, py::handle sizes, py::handle block,
-                 py::handle segments, bool repeat) {
-  Split split{to_names(axes, "Split: axes"),         parse_split_rule(rule),
-              to_parts(sizes, "Split: sizes"),       to_integer(block, "Split: block"),
-              to_parts(segments, "Split: segments"), repeat};
+                 py::handle segments, bool repeat, py::handle ranges) {
+  Split split{.axes = to_names(axes, "Split: axes"),
+              .rule = parse_split_rule(rule),
+              .sizes = to_parts(sizes, "Split: sizes"),
+              .segments = to_parts(segments, "Split: segments"),
+              .repeat = repeat,
+              .ranges = to_ranges(ranges)};
+  if (py::isinstance<py::list>(block) || py::isinstance<py::tuple>(block)) {
+    split.blocks = to_parts(block, "Split: block");
+  } else {
+    split.block = to_integer(block, "Split: block");
+  }
   split.check();
   return split;
 }
@@ -32,17 +68,21 @@ Split make_split(py::handle axes, const std::string& rule, py::handle sizes, py:
 void bind_split(py::module_& module) {
   py::class_<Split>(module, "Split", "How one tensor dimension is cut over mesh axes. Immutable.")
       .def(py::init(&make_split), "axes"_a, py::kw_only(), "rule"_a = "nested",
-           "sizes"_a = py::none(), "block"_a = 1, "segments"_a = py::none(), "repeat"_a = false)
+           "sizes"_a = py::none(), "block"_a = 1, "segments"_a = py::none(), "repeat"_a = false,
+           "ranges"_a = py::none())
       .def_property_readonly(
           "axes", [](const Split& s) { return py::tuple(py::cast(s.axes)); },
           "The mesh axes, major to minor.")
       .def_property_readonly(
           "rule", [](const Split& s) { return name(s.rule); },
-          "How a size that does not divide is cut: 'nested', 'flat' or 'balanced'.")
+          "How blocks are dealt: 'nested', 'flat', 'balanced', 'cyclic' or 'zigzag'.")
       .def_property_readonly(
           "sizes", [](const Split& s) { return from_parts(s.sizes); },
           "The explicit size of each piece, or None.")
-      .def_readonly("block", &Split::block, "The rule counts whole blocks of this size.")
+      .def_property_readonly(
+          "block", &block_of,
+          "The rule counts whole blocks of this size, or of one for each segment.")
+      .def_property_readonly("ranges", &ranges_of, "Each piece's explicit ranges, or None.")
       .def_property_readonly(
           "segments", [](const Split& s) { return from_parts(s.segments); },
           "The sizes of fused parts, each cut on its own, or None.")
@@ -58,11 +98,18 @@ void bind_split(py::module_& module) {
       .def("__reduce__", &reduce)
       .def(py::pickle(
           [](const Split& s) {
-            return py::make_tuple(s.axes, name(s.rule), from_parts(s.sizes), s.block,
-                                  from_parts(s.segments), s.repeat);
+            const py::tuple state = py::make_tuple(s.axes, name(s.rule), from_parts(s.sizes),
+                                                   block_of(s), from_parts(s.segments), s.repeat);
+            if (s.ranges.empty()) return state;
+            // A reader that lacks `ranges` refuses this rule.
+            return py::tuple(py::make_tuple(s.axes, "ranges", ranges_of(s)));
           },
           [](const py::tuple& t) {
-            return make_split(t[0], t[1].cast<std::string>(), t[2], t[3], t[4], t[5].cast<bool>());
+            const auto rule = t[1].cast<std::string>();
+            if (rule != "ranges") {
+              return make_split(t[0], rule, t[2], t[3], t[4], t[5].cast<bool>(), py::none());
+            }
+            return make_split(t[0], "nested", py::none(), py::int_(1), py::none(), false, t[2]);
           }));
 }
 

@@ -45,8 +45,9 @@ PYBIND11_MODULE(_core, module) {
 
   bind_mesh(module);
   bind_layout(module);
-  bind_plan(module);
   bind_tensors(module);
+  bind_views(module);
+  bind_plan(module);
   bind_operations(module);
   bind_collectives(module);
   bind_cluster(module);

@@ -18,7 +18,19 @@ T to_value(py::handle value, std::string_view operation, const char* role, const
   return py::detail::cast_op<const T&>(caster);
 }
 
-/// One DTensor, a list or a dict of them; other arguments and the results take the same structure.
+template <>
+View to_value<View>(py::handle value, std::string_view operation, const char* role,
+                    const char* wanted) {
+  py::detail::make_caster<DTensor> caster;
+  if (!value.is_none() && caster.load(value, false))
+    return py::detail::cast_op<const DTensor&>(caster);
+  if (!py::isinstance<View>(value))
+    refuse_type(value, fmt::format("{}: {}", operation, role), wanted);
+  return value.cast<const View&>();
+}
+
+/// One DTensor or View, a list or a dict of them; other arguments and the results take the same
+/// structure.
 class Batch {
  public:
   Batch(std::string_view operation, py::handle given) : operation_(operation), given_(given) {
@@ -27,7 +39,7 @@ class Batch {
       const py::module_ builtins = py::module_::import("builtins");
       keys_ = builtins.attr("sorted")(given, "key"_a = builtins.attr("repr"));
     }
-    tensors = match<DTensor>(given, "a source", "a DTensor (see distribute and pack)");
+    tensors = match<View>(given, "a source", "a DTensor (see distribute and pack) or a View");
   }
 
   /// A value for each tensor. With `one_for_all`, a lone value serves a whole list or dict.
@@ -89,7 +101,7 @@ class Batch {
     return dict;
   }
 
-  std::vector<DTensor> tensors;
+  std::vector<View> tensors;
 
  private:
   static bool is_list(py::handle v) {
@@ -124,15 +136,20 @@ py::object relayout_batch(py::handle tensors, py::handle layout, py::handle dtyp
   if (out.is_none()) {
     return batch.restructure(batch.run([&] { return relayout(batch.tensors, layouts, options); }));
   }
-  const std::vector<DTensor> outs = batch.match<DTensor>(out, "out", "a DTensor");
+  const std::vector<View> outs = batch.match<View>(out, "out", "a DTensor or a View");
   if (!layout.is_none() && layouts.size() != batch.tensors.size()) {
     fail("relayout: there are {} tensors and {} layouts; give one for each, or leave them out",
          batch.tensors.size(), layouts.size());
   }
   for (std::size_t t = 0; t < std::min(layouts.size(), outs.size()); ++t) {
-    if (layouts[t].resolve_matches(batch.tensors[t].layout()) != outs[t].layout()) {
+    if (outs[t].mosaic())
+      fail("relayout: out is a view, which has no layout; leave the layout out");
+    const View& source = batch.tensors[t];
+    const Layout& actual = outs[t].tensors()[0].layout();
+    if ((source.mosaic() ? layouts[t] : layouts[t].resolve_matches(source.tensors()[0].layout())) !=
+        actual) {
       fail("relayout: the layout is {}, but out has {}; leave the layout out, or make them equal",
-           layouts[t].to_short_string(), outs[t].layout().to_short_string());
+           layouts[t].to_short_string(), actual.to_short_string());
     }
   }
   batch.run([&] { default_device().relayout_into(batch.tensors, outs, options); });
@@ -164,7 +181,8 @@ void bind_transfer(py::module_& module) {
       .def(py::init([](py::handle sources, py::handle destinations, py::handle max_scratch,
                        bool native_collectives, bool fast_reductions) {
              const Batch batch("Transfer", sources);
-             const auto outs = batch.match<DTensor>(destinations, "a destination", "a DTensor");
+             const auto outs =
+                 batch.match<View>(destinations, "a destination", "a DTensor or a View");
              PlanOptions options =
                  to_plan_options(max_scratch, native_collectives, fast_reductions);
              batch.name(options);
@@ -190,20 +208,6 @@ void bind_operations(py::module_& module) {
              py::kw_only(), "dtype"_a = py::none(), "stream"_a = py::none(),
              "Joins one array for each local device into a DTensor, with no copy.");
   module.def("unpack", &unpack, "tensor"_a, "Views of the local components.");
-  module.def(
-      "unfuse",
-      [](const DTensor& tensor, py::handle dim, py::handle sizes) {
-        return unfuse(tensor, to_integer(dim, "unfuse: dim"),
-                      sizes.is_none() ? Dims() : to_dims(sizes, "unfuse: sizes"));
-      },
-      "tensor"_a, "dim"_a, "sizes"_a = py::none(),
-      "Views of a dimension's fused parts: its split's segments or, if it is whole, of sizes.");
-  module.def(
-      "transpose",
-      [](const DTensor& tensor, py::handle order) {
-        return transpose(tensor, order.is_none() ? Dims() : to_dims(order, "transpose: order"));
-      },
-      "tensor"_a, "order"_a = py::none(), "A view with the dimensions reversed, or in this order.");
   module.def(
       "relayout", &relayout_batch, "tensor"_a, "layout"_a = py::none(), py::kw_only(),
       "dtype"_a = py::none(), "out"_a = py::none(), "stream"_a = py::none(),

@@ -8,6 +8,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/device/cluster.h"
+#include "shardmesh/device/device.h"
 #include "shardmesh/mesh/device_name.h"
 #include "shardmesh/picture/picture.h"
 #include "shardmesh/pybind/bindings.h"
@@ -21,10 +22,25 @@ struct PlanReport {
   std::optional<Traffic> counted;
 
   const Traffic& traffic() {
-    if (!counted) counted = without_gil([&] { return plan.traffic(); });
+    if (!counted) counted = without_gil([&] { return plan.total_traffic(); });
     return *counted;
   }
-  std::string picture() { return to_svg(plan.move(0), traffic()); }
+  /// A picture has one layout on each side.
+  bool has_picture() const {
+    for (std::size_t t = 1; t < plan.num_tensors(); ++t) {
+      const Move& move = plan.move(t);
+      const auto alike = [](const Side& a, const Side& b) { return a.layout == b.layout; };
+      if (!alike(move.to, plan.move(0).to) ||
+          (!move.fills() && !alike(move.from, plan.move(0).from)))
+        return false;
+    }
+    return true;
+  }
+  std::string picture() {
+    if (!has_picture())
+      fail("Plan: its views join tensors of several layouts, and a picture shows two");
+    return to_svg(plan.move(0), traffic());
+  }
 };
 
 std::vector<std::int32_t> to_hosts(py::handle hosts) {
@@ -44,13 +60,39 @@ std::vector<std::int32_t> to_hosts(py::handle hosts) {
   return numbers;
 }
 
-PlanReport make_plan(py::handle shape, py::handle dtype, const Layout& source,
-                     const Layout& destination, py::handle max_scratch, py::handle hosts,
-                     bool native_collectives, bool fast_reductions) {
+/// Each end is a Layout, a DTensor or a View, and they are not both layouts.
+PlanReport plan_ends(py::handle source, py::handle destination, const PlanOptions& options,
+                     const std::vector<std::int32_t>& hosts) {
+  const auto between = [&](const auto& from, const auto& to) {
+    return without_gil([&] { return PlanReport{plan(from, to, options, hosts), {}}; });
+  };
+  if (py::isinstance<Layout>(destination))
+    return between(to_view(source, "plan: src"), destination.cast<Layout>());
+  const View out = to_view(destination, "plan: dst");
+  return py::isinstance<Layout>(source) ? between(source.cast<Layout>(), out)
+                                        : between(to_view(source, "plan: src"), out);
+}
+
+PlanReport make_plan(py::handle shape, py::handle dtype, py::handle src, py::handle dst,
+                     py::handle max_scratch, py::handle hosts, bool native_collectives,
+                     bool fast_reductions) {
   const Dims dims = to_dims(shape, "plan: shape");
   const DType type = to_dtype(dtype);
   const PlanOptions options = to_plan_options(max_scratch, native_collectives, fast_reductions);
   const std::vector<std::int32_t> host_numbers = to_hosts(hosts);
+  if (!py::isinstance<Layout>(src) || !py::isinstance<Layout>(dst)) {
+    const py::handle end = py::isinstance<Layout>(src) ? dst : src;
+    if (!py::isinstance<DTensor>(end) && !py::isinstance<View>(end)) {
+      refuse_type(end, "plan: each of src and dst", "a Layout, a DTensor or a View");
+    }
+    if (const View view = to_view(end, "plan"); view.shape() != dims || view.dtype() != type) {
+      fail("plan: the view is {} {}, not {} {}; leave shape and dtype out", name(view.dtype()),
+           to_string(view.shape()), name(type), to_string(dims));
+    }
+    return plan_ends(src, dst, options, host_numbers);
+  }
+  const auto source = src.cast<Layout>();
+  const auto destination = dst.cast<Layout>();
   const auto on_gpus = [](const Layout& l) {
     return DeviceName{.type = l.mesh().device_type()}.has_type("GPU");
   };
@@ -94,7 +136,9 @@ void bind_plan(py::module_& module) {
           },
           "The collective of NCCL's or MPI's own that would run, or None.")
       .def("to_svg", &PlanReport::picture, "A picture of both layouts and of the traffic.")
-      .def("_repr_svg_", &PlanReport::picture)
+      .def(
+          "_repr_svg_",
+          [](PlanReport& p) { return p.has_picture() ? std::optional(p.picture()) : std::nullopt; })
       .def(
           "__str__", [](const PlanReport& p) { return p.plan.to_string(); }, WithoutGil())
       .def("__repr__",
@@ -105,6 +149,17 @@ void bind_plan(py::module_& module) {
              "fast_reductions"_a = false,
              "Plans a relayout; needs no device. With hosts (a count, or a name for each device), "
              "every device is taken to be a process.");
+  module.def(
+      "plan",
+      [](py::handle src, py::handle dst, py::handle max_scratch, py::handle hosts,
+         bool native_collectives, bool fast_reductions) {
+        return plan_ends(src, dst,
+                         to_plan_options(max_scratch, native_collectives, fast_reductions),
+                         to_hosts(hosts));
+      },
+      "src"_a, "dst"_a, py::kw_only(), "max_scratch"_a = py::none(), "hosts"_a = py::none(),
+      "native_collectives"_a = true, "fast_reductions"_a = false,
+      "The same where src or dst is a DTensor or a View, which gives the shape and dtype.");
 }
 
 }  // namespace shardmesh::python

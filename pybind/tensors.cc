@@ -18,7 +18,8 @@ py::object dtensor_numpy(const DTensor& tensor) {
   return to_numpy(without_gil([&] { return default_device().gather(tensor); }));
 }
 
-/// NumPy's `__array__`. `copied` says whether `array` is already a copy.
+}  // namespace
+
 py::object as_array(const py::object& array, bool copied, const py::object& dtype,
                     std::optional<bool> copy) {
   const py::object result = array.attr("astype")(dtype.is_none() ? array.attr("dtype") : dtype,
@@ -28,8 +29,6 @@ py::object as_array(const py::object& array, bool copied, const py::object& dtyp
   }
   return result;
 }
-
-}  // namespace
 
 void bind_tensors(py::module_& module) {
   py::class_<Tensor>(module, "Tensor",

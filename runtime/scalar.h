@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <type_traits>
 
 #include "shardmesh/core/dtype.h"
@@ -215,13 +216,14 @@ SHARDMESH_INLINE void visit_dtype(DType dtype, Visit visit) {
   // clang-format on
 }
 
-/// Sixteen bytes of elements that are each 0 for a sum, or 1 for a product.
+/// Sixteen bytes of elements that are each `fill`, or else 0 for a sum and 1 for a product.
 struct Identity {
   alignas(16) unsigned char bytes[16];  // NOLINT(modernize-avoid-c-arrays): read by GPU code.
 
-  static Identity of(DType dtype, Reduction reduction) {
+  static Identity of(DType dtype, Reduction reduction, const std::optional<Fill>& fill) {
     Identity identity{};
-    if (reduction != Reduction::kProd) return identity;
+    if (fill) std::memcpy(identity.bytes, fill->data(), sizeof(bytes));
+    if (fill || reduction != Reduction::kProd) return identity;
     visit_dtype(dtype, [&](auto one) {
       if constexpr (kIsSmallFloat<decltype(one)>) {
         one = decltype(one)::from(1);

@@ -6,9 +6,7 @@
 namespace shardmesh {
 
 Locator::Locator(const Layout& layout, const Dims& shape)
-    : num_positions_(layout.mesh().num_positions()),
-      replicas_(replica_axes(layout)),
-      pending_(layout.mesh(), layout.partial().axes) {
+    : replicas_(replica_axes(layout)), pending_(layout.mesh(), layout.partial().axes) {
   for (std::int64_t d = 0; d < std::ssize(shape); ++d) {
     dims_.push_back({Partition(layout.mesh(), layout.split(d), shape[d])});
   }
@@ -20,10 +18,8 @@ void Locator::Dim::move_to(std::int64_t index) {
     run = found->second;
     return;
   }
-  const std::int64_t segment = partition.segment_at(index);
-  const std::int64_t piece = partition.piece_at(segment, index);
-  run = {partition.range(segment, piece), segment, piece, partition.local_offset(segment, piece),
-         partition.position_of(piece)};
+  run = {partition.find(index)};
+  run.position = partition.position_of(run.piece);
   seen.emplace_hint(found, run.range.stop, run);
 }
 
@@ -36,13 +32,12 @@ std::int64_t Locator::cell(std::span<const std::int64_t> index) {
     moved = true;
   }
   if (!moved) return cell_;
-  std::int64_t segments = 0;
-  std::int64_t position = 0;
+  cell_ = 0;
   for (const Dim& dim : dims_) {
-    segments = segments * dim.partition.num_segments() + dim.run.segment;
-    position += dim.run.position;
+    cell_ =
+        cell_ * dim.partition.num_groups() + dim.partition.group(dim.run.segment, dim.run.piece);
   }
-  return cell_ = segments * num_positions_ + position;
+  return cell_;
 }
 
 Dims Locator::holders() const {
@@ -68,12 +63,8 @@ void Locator::to_local(std::span<const std::int64_t> index, std::int64_t positio
   local.resize(dims_.size());
   for (std::size_t d = 0; d < dims_.size(); ++d) {
     const Dim& dim = dims_[d];
-    // Twins share this range, but may hold different amounts of the segments before it.
-    const std::int64_t piece =
-        dim.run.segment == 0 ? dim.run.piece : dim.partition.piece_of(position);
-    local[d] = index[d] - dim.run.range.start +
-               (piece == dim.run.piece ? dim.run.local_start
-                                       : dim.partition.local_offset(dim.run.segment, piece));
+    const std::int64_t piece = dim.partition.piece_of(position);
+    local[d] = dim.locals.try_emplace(piece, dim.partition, piece).first->second(index[d]);
   }
 }
 

@@ -27,23 +27,18 @@ class Locator {
   void to_local(std::span<const std::int64_t> index, std::int64_t position, Dims& local) const;
 
  private:
-  /// What `piece` holds of `segment`.
-  struct Run {
-    Range range;
-    std::int64_t segment = 0;
-    std::int64_t piece = 0;
-    std::int64_t local_start = 0;
+  struct Run : Partition::Spot {
     std::int64_t position = 0;  // What the piece adds to one.
   };
   struct Dim {
     Partition partition;
-    Run run;                           // That of the last index.
-    std::map<std::int64_t, Run> seen;  // By the end of the range.
+    Run run{};                                            // That of the last index.
+    std::map<std::int64_t, Run> seen;                     // By the end of the range.
+    mutable std::map<std::int64_t, LocalIndices> locals;  // By piece.
 
     void move_to(std::int64_t index);
   };
 
-  std::int64_t num_positions_;
   std::vector<Dim> dims_;
   AxisSet replicas_;
   AxisSet pending_;

@@ -17,11 +17,11 @@ Binding::Binding(const Executable& executable, std::span<const Request> requests
     }
   };
   for (std::size_t t = 0; t < requests.size(); ++t) {
-    const Recipe* recipe = executable.recipe(t);
-    results.push_back(recipe != nullptr ? recipe->allocate(resources.allocator, queues)
-                                        : *requests[t].out);
-    add(*requests[t].source, read_);
-    add(results.back(), written_);
+    for (const DTensor& tensor : requests[t].source.tensors) add(tensor, read_);
+    for (const DTensor& tensor : requests[t].out.tensors) add(tensor, written_);
+    if (const Recipe* recipe = executable.recipe(t)) {
+      add(results.emplace_back(recipe->allocate(resources.allocator, queues)), written_);
+    }
   }
   if (const Steps* steps = executable.steps()) stage(*steps, resources, queues);
 }

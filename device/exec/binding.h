@@ -18,7 +18,7 @@ class Steps;
 /// The memory of a run: the base pointers, and the buffers behind them.
 class Binding {
  public:
-  /// Allocates the results that are not given, and appends each request's to `results`.
+  /// Allocates the results that are not given, and appends those to `results`.
   Binding(const Executable& executable, std::span<const Request> requests, Resources& resources,
           const Queues& queues, std::vector<DTensor>& results);
 
@@ -29,7 +29,7 @@ class Binding {
              const Queues& queues);
   std::int64_t scratch_bytes() const { return scratch_bytes_; }
 
-  /// The scratch's, each tensor's sources and destinations, and then those of a launcher's peers.
+  /// The scratch's, each request's sources and destinations, and then those of a launcher's peers.
   std::vector<void*>& bases() { return bases_; }
   /// With the scratch of one of the steps' ranks.
   std::span<void* const> bases_for(std::size_t rank);

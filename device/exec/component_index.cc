@@ -6,15 +6,14 @@
 namespace shardmesh {
 
 void ComponentIndex::add(std::string_view operation, const Session& session,
-                         const std::shared_ptr<const DTensorForm>& form, const Side& side,
-                         const std::optional<Disguise>& disguise) {
-  const std::int64_t list = std::ssize(forms_);
+                         const std::shared_ptr<const DTensorForm>& form,
+                         const Placement& placement) {
+  const std::int64_t tensor = num_tensors();
   forms_.push_back(form);
   starts_.push_back(entries_.size());
   for (std::size_t c = 0; c < form->components.size(); ++c) {
     const DTensorForm::Component& component = form->components[c];
-    const std::int64_t position = disguise ? disguise->positions[c] : component.position;
-    const Rank& rank = side.placement[position].rank;
+    const Rank& rank = placement[component.position].rank;
     if (rank.process != session.self() || session.memory_of(rank) != component.form.memory) {
       fail(
           "{}: component {} is on {}, where mesh {} no longer has its device; make tensors "
@@ -22,15 +21,16 @@ void ComponentIndex::add(std::string_view operation, const Session& session,
           operation, c, component.form.memory.to_string(), form->layout.mesh().summary());
     }
     const auto base = static_cast<std::int32_t>(entries_.size() + 1);
-    entries_.push_back({{list, position}, base, rank.unit, &component.form, form->dtype});
+    entries_.push_back(
+        {{tensor, component.position}, base, rank.unit, &component.form, form->dtype});
   }
   std::sort(entries_.begin() + static_cast<std::ptrdiff_t>(starts_.back()), entries_.end(),
             [](const Entry& a, const Entry& b) { return a.key < b.key; });
 }
 
-ComponentView ComponentIndex::operator()(std::size_t tensor, SideIndex side,
+ComponentView ComponentIndex::operator()(std::size_t move, SideIndex side,
                                          std::int64_t position) const {
-  const std::size_t i = 2 * tensor + side;
+  const std::size_t i = moves_[move][side];
   const Entry* last = entries_.data() + (i + 1 < starts_.size() ? starts_[i + 1] : entries_.size());
   const Entry* found =
       std::partition_point(entries_.data() + starts_[i], last,

@@ -1,13 +1,13 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string_view>
 #include <vector>
 
 #include "shardmesh/collectives/session.h"
-#include "shardmesh/device/exec/request.h"
+#include "shardmesh/device/dtensor.h"
 #include "shardmesh/plan/schedule.h"
 
 namespace shardmesh {
@@ -17,12 +17,9 @@ class ComponentIndex {
  public:
   /// Which component of the batch one is. It means the same in every process.
   struct Key {
-    std::int64_t list;  ///< Twice the tensor's number, plus its side.
+    std::int64_t tensor;  ///< Counts each request's sources, and then its destinations.
     std::int64_t position;
 
-    static Key of(std::size_t tensor, SideIndex side, std::int64_t position) {
-      return {static_cast<std::int64_t>(2 * tensor + side), position};
-    }
     auto operator<=>(const Key&) const = default;
   };
   struct Entry {
@@ -33,20 +30,25 @@ class ComponentIndex {
     DType dtype;
   };
 
-  /// Takes each tensor's source and then its destination. Checks that each component is where the
-  /// side's placement has it.
+  /// Takes the next tensor. Checks that each component is where the placement has it.
   void add(std::string_view operation, const Session& session,
-           const std::shared_ptr<const DTensorForm>& form, const Side& side,
-           const std::optional<Disguise>& disguise);
+           const std::shared_ptr<const DTensorForm>& form, const Placement& placement);
+  std::int64_t num_tensors() const { return std::ssize(forms_); }
+  /// Takes the numbers of the tensors that the plan's next move joins.
+  void add_move(std::int64_t from, std::int64_t to) { moves_.push_back({from, to}); }
 
   /// By key.
   const std::vector<Entry>& entries() const { return entries_; }
   /// With the scratch's.
   std::size_t num_bases() const { return entries_.size() + 1; }
-  ComponentView operator()(std::size_t tensor, SideIndex side, std::int64_t position) const;
+  Key key(std::size_t move, SideIndex side, std::int64_t position) const {
+    return {moves_[move][side], position};
+  }
+  ComponentView operator()(std::size_t move, SideIndex side, std::int64_t position) const;
 
  private:
-  std::vector<std::shared_ptr<const DTensorForm>> forms_;  // By list.
+  std::vector<std::shared_ptr<const DTensorForm>> forms_;
+  std::vector<std::array<std::int64_t, 2>> moves_;
   std::vector<Entry> entries_;
   std::vector<std::size_t> starts_;
 };

@@ -153,9 +153,10 @@ Steps Crew::lower(Memory gpu) {
     pool.gpu_of_base.resize(next, arrangement.crew.at(owner));
   }
   if (launchers_.size() == 1) pool.gpu_of_base.clear();
-  const auto views = [&](std::size_t tensor, SideIndex side, std::int64_t position) {
-    const auto found = foreign.find(ComponentIndex::Key::of(tensor, side, position));
-    if (found == foreign.end()) return own(tensor, side, position);
+  const auto views = [&own, foreign = std::move(foreign)](std::size_t move, SideIndex side,
+                                                          std::int64_t position) {
+    const auto found = foreign.find(own.key(move, side, position));
+    if (found == foreign.end()) return own(move, side, position);
     return ComponentView{found->second.first, &found->second.second};
   };
   return {executable_.session(), *plan_, arrangement, views, &pool};

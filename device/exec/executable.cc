@@ -8,20 +8,15 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
 #include "shardmesh/device/exec/crew.h"
+#include "shardmesh/device/exec/moves.h"
 #include "shardmesh/device/exec/own_gpus.h"
 #include "shardmesh/plan/pooling.h"
 
 namespace shardmesh {
 namespace {
 
-Side side_of(std::string_view operation, const Session& session, const DTensorForm& form,
-             const std::optional<Disguise>& disguise) {
-  if (disguise) return {form.dtype, disguise->layout, disguise->placement};
-  return {form.dtype, form.layout, session.bind(operation, form.layout.mesh())->placement};
-}
-
 bool is_from_gpu_to_gpu(const Move& move) {
-  return move.from.placement[0].rank.kind == DeviceKind::kGpu &&
+  return !move.fills() && move.from.placement[0].rank.kind == DeviceKind::kGpu &&
          move.to.placement[0].rank.kind == DeviceKind::kGpu;
 }
 
@@ -76,32 +71,64 @@ Executable::Executable(std::shared_ptr<const Session> session, std::string name,
 Executable::~Executable() = default;
 
 std::vector<Move> Executable::list_moves(std::span<const Request> requests) {
+  const bool has_views = std::ranges::any_of(
+      requests, [](const Request& request) { return request.source.mosaic || request.out.mosaic; });
   std::vector<Move> moves;
-  const auto add = [&](const Request& request) {
-    const auto& source = request.source->form();
-    recipes_.push_back(request.out != nullptr
-                           ? nullptr
-                           : std::make_unique<const Recipe>(name_, *session_, source->shape,
-                                                            request.dtype, request.layout));
-    const auto& result = request.out != nullptr ? request.out->form() : recipes_.back()->form();
-    moves.push_back({source->shape, side_of(name_, *session_, *source, request.from),
-                     side_of(name_, *session_, *result, request.to)});
-    components_.add(name_, *session_, source, moves.back().from, request.from);
-    components_.add(name_, *session_, result, moves.back().to, request.to);
-    for (const DTensorForm::Component& component : result->components) {
-      bytes_written_ += num_elements(component.form.shape) * size_of(result->dtype);
-    }
-  };
   for (std::size_t t = 0; t < requests.size(); ++t) {
-    for_tensor(t, requests.size(), [&] { add(requests[t]); });
+    for_tensor(t, requests.size(), [&] {
+      const std::size_t first = moves.size();
+      add_moves(requests[t], moves);
+      // The plan checks them too, but would number the moves and not the requests.
+      for (std::size_t m = first; has_views && m < moves.size(); ++m) moves[m].check(name_);
+    });
   }
   return moves;
 }
 
-void Executable::find_members(const Plan& plan, const std::vector<Move>& moves) {
-  const auto touch = [&](Memory memory) {
-    if (!contains(memories_, memory)) memories_.push_back(memory);
+void Executable::add_moves(const Request& request, std::vector<Move>& moves) {
+  const auto add = [&](const std::shared_ptr<const DTensorForm>& form, BoundEnd& end) {
+    const auto bound = session_->bind(name_, form->layout.mesh());
+    const Placement& placement = request.alone ? bound->own : bound->placement;
+    components_.add(name_, *session_, form, placement);
+    for (const DTensorForm::Component& component : form->components) touch(component.form.memory);
+    end.tensors.push_back({form->shape, {form->dtype, form->layout, placement}});
   };
+  BoundEnd from{.mosaic = request.source.mosaic.get()};
+  BoundEnd to{.mosaic = request.out.mosaic.get()};
+  const auto& recipe = recipes_.emplace_back(
+      request.allocates() ? std::make_unique<const Recipe>(name_, *session_, request.source.shape(),
+                                                           request.dtype, request.layout)
+                          : nullptr);
+  const std::int64_t sources = components_.num_tensors();
+  for (const DTensor& tensor : request.source.tensors) add(tensor.form(), from);
+  const std::int64_t outs = components_.num_tensors();
+  for (const DTensor& tensor : request.out.tensors) add(tensor.form(), to);
+  if (recipe) add(recipe->form(), to);
+
+  std::int64_t elements = 0;
+  if (!request.out.mosaic) {
+    for (const auto& component :
+         (recipe ? recipe->form() : request.out.tensors[0].form())->components) {
+      elements += num_elements(component.form.shape);
+    }
+  }
+  for (Leg& leg : legs_between(name_, std::move(from), std::move(to))) {
+    components_.add_move((leg.move.fills() ? outs : sources) + static_cast<std::int64_t>(leg.from),
+                         outs + static_cast<std::int64_t>(leg.to));
+    if (request.out.mosaic) {
+      elements +=
+          elements_written(leg.move, session_->bind(name_, leg.move.to.layout.mesh())->positions);
+    }
+    moves.push_back(std::move(leg.move));
+  }
+  bytes_written_ += elements * size_of(request.dtype);
+}
+
+void Executable::touch(Memory memory) {
+  if (!contains(memories_, memory)) memories_.push_back(memory);
+}
+
+void Executable::find_members(const Plan& plan, const std::vector<Move>& moves) {
   std::vector<std::int32_t> members;
   for (const Rank& rank : plan.ranks()) {
     if (members.empty() || members.back() != rank.process) members.push_back(rank.process);
@@ -113,7 +140,7 @@ void Executable::find_members(const Plan& plan, const std::vector<Move>& moves) 
         "not joined; call initialize in every process, and use create_mesh",
         name_, plan.summary());
   }
-  if (members.size() < 2 || memories_.empty()) return;
+  if (members.size() < 2 || !contains(members, session_->self())) return;
 
   // Refuses a missing link now, before any rank sends.
   const Links& links = *session_->links();

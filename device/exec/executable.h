@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shardmesh/device/exec/component_index.h"
+#include "shardmesh/device/exec/request.h"
 #include "shardmesh/device/exec/steps.h"
 #include "shardmesh/device/exec/trace.h"
 #include "shardmesh/device/tensor/recipe.h"
@@ -69,6 +70,8 @@ class Executable {
 
  private:
   std::vector<Move> list_moves(std::span<const Request> requests);
+  void add_moves(const Request& request, std::vector<Move>& moves);
+  void touch(Memory memory);
   void find_members(const Plan& plan, const std::vector<Move>& moves);
 
   std::shared_ptr<const Session> session_;

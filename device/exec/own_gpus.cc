@@ -37,9 +37,9 @@ bool may_pool_own_gpus(const Session& session, std::span<const Request> requests
                        const Resources& resources) {
   if (session.links() != nullptr || !session.settings().peer_access) return false;
   return std::ranges::all_of(requests, [&](const Request& request) {
-    return is_reachable(*request.source) &&
-           (request.out != nullptr ? is_reachable(*request.out)
-                                   : resources.allocator == resources.built_in);
+    return std::ranges::all_of(request.source.tensors, is_reachable) &&
+           std::ranges::all_of(request.out.tensors, is_reachable) &&
+           (!request.allocates() || resources.allocator == resources.built_in);
   });
 }
 

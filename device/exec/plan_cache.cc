@@ -8,12 +8,21 @@
 namespace shardmesh {
 namespace {
 
-bool same_form(const std::shared_ptr<const DTensorForm>& form, const DTensor* tensor) {
-  if (!form || tensor == nullptr) return !form && tensor == nullptr;
-  return form == tensor->form() || *form == *tensor->form();
+template <class T>
+bool are_equal(const std::shared_ptr<const T>& a, const std::shared_ptr<const T>& b) {
+  return a == b || (a && b && *a == *b);
 }
 
 }  // namespace
+
+PlanCache::Form::Form(const End& end) : mosaic(end.mosaic) {
+  for (const DTensor& tensor : end.tensors) tensors.push_back(tensor.form());
+}
+
+bool PlanCache::Form::matches(const End& end) const {
+  return are_equal(mosaic, end.mosaic) &&
+         std::ranges::equal(tensors, end.tensors, are_equal<DTensorForm>, {}, &DTensor::form);
+}
 
 std::uint64_t PlanCache::Query::hash() const {
   Hasher hasher;
@@ -23,17 +32,18 @@ std::uint64_t PlanCache::Query::hash() const {
       .add(options.label)
       .add(pools_own_gpus);
   for (const Request& r : requests) {
-    hasher.add(r.source->form()->hash).add(r.dtype);
-    hasher.add(r.out != nullptr ? r.out->form()->hash : r.layout.hash());
-    if (r.from) hasher.add(r.from->layout.hash()).add(r.from->placement.hash());
+    for (const End* end : {&r.source, &r.out}) {
+      for (const DTensor& tensor : end->tensors) hasher.add(tensor.form()->hash);
+      if (end->mosaic) hasher.add(end->mosaic->hash());
+    }
+    if (r.allocates()) hasher.add(r.layout.hash()).add(r.dtype);
   }
   return hasher.value();
 }
 
 bool PlanCache::Item::matches(const Request& other) const {
-  return same_form(source, other.source) && same_form(out, other.out) &&
-         request.layout == other.layout && request.dtype == other.dtype &&
-         request.from == other.from && request.to == other.to;
+  return source.matches(other.source) && out.matches(other.out) && layout == other.layout &&
+         dtype == other.dtype;
 }
 
 std::shared_ptr<const Executable> PlanCache::find(const Query& query) {
@@ -61,9 +71,7 @@ void PlanCache::insert(const Query& query, std::shared_ptr<const Executable> exe
               query.settings,       {},
               std::move(executable)};
   for (const Request& r : query.requests) {
-    entry.items.push_back({r.source->form(),
-                           r.out != nullptr ? r.out->form() : nullptr,
-                           {nullptr, nullptr, r.layout, r.dtype, r.from, r.to}});
+    entry.items.push_back({Form(r.source), Form(r.out), r.layout, r.dtype});
   }
   std::list<Entry> evicted;  // Destroyed after the lock is released.
   const std::lock_guard lock(mutex_);

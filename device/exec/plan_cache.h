@@ -11,6 +11,7 @@
 #include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fork.h"
 #include "shardmesh/device/exec/request.h"
+#include "shardmesh/device/options.h"
 
 namespace shardmesh {
 
@@ -41,10 +42,19 @@ class PlanCache {
   void add_stats(DeviceStats& stats) const;
 
  private:
+  /// An End, without its memory.
+  struct Form {
+    explicit Form(const End& end);
+    bool matches(const End& end) const;
+
+    std::vector<std::shared_ptr<const DTensorForm>> tensors;
+    std::shared_ptr<const Mosaic> mosaic;
+  };
   struct Item {
-    std::shared_ptr<const DTensorForm> source;
-    std::shared_ptr<const DTensorForm> out;
-    Request request;  // With null tensors.
+    Form source;
+    Form out;
+    Layout layout;
+    DType dtype;
 
     bool matches(const Request& other) const;
   };

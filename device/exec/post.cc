@@ -34,7 +34,7 @@ Post::Post(std::span<const ComponentIndex::Entry* const> components)
     : words_(kHeader + components.size()) {
   words_[kCount] = std::ssize(components);
   for (const ComponentIndex::Entry* entry : components) {
-    words_.insert(words_.end(), {entry->key.list, entry->key.position, entry->base});
+    words_.insert(words_.end(), {entry->key.tensor, entry->key.position, entry->base});
     append(words_, entry->form->strides);
   }
   words_[kLayoutHash] = static_cast<std::int64_t>(Hasher().add_all(words_).value());

@@ -1,44 +1,37 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
-#include "shardmesh/device/dtensor.h"
-#include "shardmesh/device/options.h"
+#include "shardmesh/device/tensor/end.h"
 
 namespace shardmesh {
 
-/// Has the planner see a tensor's components otherwise than its own layout says.
-struct Disguise {
-  Layout layout;
-  Placement placement;
-  std::vector<std::int64_t> positions;  ///< By component.
-
-  bool operator==(const Disguise&) const = default;
-};
-
-/// One tensor of a batch to move. It points at the caller's tensors.
+/// One copy of a batch.
 struct Request {
-  const DTensor* source;
-  const DTensor* out;  ///< Null for a result to be allocated.
-  Layout layout;
+  End source;
+  End out;        ///< With no tensors, for a result to be allocated.
+  Layout layout;  ///< Of that result.
   DType dtype;
-  std::optional<Disguise> from;
-  std::optional<Disguise> to;
+  /// Whether only this process's devices are written, so that no other process takes part.
+  bool alone = false;
+
+  bool allocates() const { return out.tensors.empty(); }
 };
 
 /// For results in new memory. Throws InvalidArgument, naming `operation`.
-std::vector<Request> requests_for_layouts(std::string_view operation,
-                                          std::span<const DTensor> sources,
+std::vector<Request> requests_for_layouts(std::string_view operation, std::span<const End> sources,
                                           std::span<const Layout> layouts,
                                           std::optional<DType> dtype);
 /// For results in the memory of `destinations`, which must fit and overlap nothing.
 std::vector<Request> requests_for_destinations(std::string_view operation,
-                                               std::span<const DTensor> sources,
-                                               std::span<const DTensor> destinations,
+                                               std::span<const End> sources,
+                                               std::span<const End> destinations,
                                                std::optional<DType> dtype);
+
+/// Throws InvalidArgument, naming `operation`, unless the two have one shape.
+void check_same_shape(std::string_view operation, const End& source, const End& destination);
 
 }  // namespace shardmesh

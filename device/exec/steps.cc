@@ -1,71 +1,115 @@
 #include "shardmesh/device/exec/steps.h"
 
 #include <algorithm>
+#include <deque>
+#include <optional>
 
 #include "shardmesh/core/contains.h"
+#include "shardmesh/plan/lowering.h"
 #include "shardmesh/plan/pooling.h"
 
 namespace shardmesh {
 
+/// What the steps are made from.
+struct Steps::Script {
+  struct Part {
+    Rank rank;
+    Reach reach;
+    bool pooled;
+  };
+
+  const Session& session;
+  const Arrangement& arrangement;
+  std::optional<Pool> pool;
+  std::vector<Part> parts;  // By local rank.
+  int lanes = 1;
+
+  // Only for slight rounds.
+  std::optional<Plan> plan;
+  ComponentViews views;
+  std::vector<Steps> in_graphs;  // Only a Transfer is captured, and its runs take turns.
+};
+
 Steps::Steps(const Session& session, const Plan& plan, const Arrangement& arrangement,
              const ComponentViews& views, const Pool* pool) {
-  const Links* links = session.links();
   // A group of a native collective that has only empty shards needs no communicator.
   if (!plan.native() && contains(arrangement.nccl_group, session.self())) {
     nccl_group_ = arrangement.nccl_group;
   }
-  std::map<std::pair<std::size_t, std::size_t>, Step> steps;  // By round and stage.
+  // The owners of windows learn all their duties before the first launch.
+  const bool slight =
+      plan.rounds().are_slight() && (pool == nullptr || pool->windows.hidden.empty());
+  Script script{session, arrangement, pool != nullptr ? std::optional(*pool) : std::nullopt};
+  Draft draft;
   for (const Rank& rank : plan.ranks()) {
-    const Pool* own_pool = pool != nullptr && rank == pool->rank ? pool : nullptr;
-    if (own_pool == nullptr && rank.process != session.self()) continue;
-    Reach reach;
-    if (own_pool != nullptr) reach.first_foreign_base = pool->first_foreign_base;
+    const bool pooled = pool != nullptr && rank == pool->rank;
+    if (!pooled && rank.process != session.self()) continue;
+    Reach& reach = script.parts.emplace_back(Script::Part{rank, {}, pooled}).reach;
+    if (pooled) reach.first_foreign_base = pool->first_foreign_base;
     if (arrangement.uses_near && rank.kind == DeviceKind::kCpu) {
-      reach.is_direct = [&](const Rank& peer) {
+      reach.is_direct = [links = session.links(), rank](const Rank& peer) {
         return peer.kind == DeviceKind::kCpu &&
                links->map().are_neighbours(rank.process, peer.process);
       };
     }
+    ranks_.push_back({session.memory_of(rank), plan.rounds().cap()});
+    if (slight) continue;
     Schedule schedule = make_schedule(plan, rank, views, reach);
-    two_lanes_ = schedule.lanes > 1;
-    ranks_.push_back({session.memory_of(rank), schedule.scratch_bytes});
-    for (std::size_t r = 0; r < schedule.rounds.size(); ++r) {
-      for (std::size_t s = 0; s < schedule.rounds[r].size(); ++s) {
-        Stage& stage = schedule.rounds[r][s];
-        Step& step = steps[{r, s}];
-        step.lane = static_cast<int>(r % schedule.lanes);
-        if (stage.collective && rank.kind == DeviceKind::kGpu)
-          nccl_group_ = stage.collective->group;
-        add_launches(step, std::move(stage.ops), own_pool);
-        if (!stage.offers.empty() || !stage.intakes.empty()) {
-          step.flow = direct::Flow(std::move(stage.offers), std::move(stage.intakes),
-                                   direct::largest_record(arrangement.num_neighbours));
-        }
-        step.exchange.add(session, arrangement, ranks_.size() - 1, rank, stage);
-      }
+    script.lanes = schedule.lanes;
+    ranks_.back().scratch_bytes = schedule.scratch_bytes;
+    for (std::int64_t r = 0; r < std::ssize(schedule.rounds); ++r) {
+      add_round(script, ranks_.size() - 1, r, std::move(schedule.rounds[r]), draft);
     }
   }
+  finish(std::move(draft));
   // Passes through one window cannot overlap.
-  two_lanes_ = two_lanes_ && duties_.empty();
+  two_lanes_ = script.lanes > 1 && duties_.empty();
   spans_own_gpus_ = pool != nullptr && pool->gpus.size() > 1;
 
-  bool sends_to_own_gpus = false;
-  for (auto& entry : steps) {
-    Step& step = steps_.emplace_back(std::move(entry.second));
-    step.exchange.finish();
-    sends_to_own_gpus |= step.exchange.uses_own_gpus();
-    num_parts_ += static_cast<std::int64_t>(step.exchange.num_messages() + 4 * step.flow.size());
-  }
+  const auto is_gpu = [](const LocalRank& rank) { return rank.memory.is_gpu(); };
+  const auto uses_own_gpus = [](const Step& step) { return step.exchange.uses_own_gpus(); };
+  const bool sends_to_own_gpus = slight ? std::ranges::count_if(ranks_, is_gpu) > 1
+                                        : std::ranges::any_of(steps_, uses_own_gpus);
   for (const LocalRank& rank : ranks_) {
-    if (sends_to_own_gpus && rank.memory.is_gpu() && !contains(own_gpus_, rank.memory.ordinal)) {
+    if (sends_to_own_gpus && is_gpu(rank) && !contains(own_gpus_, rank.memory.ordinal)) {
       own_gpus_.push_back(rank.memory.ordinal);
     }
   }
+  if (!slight) return;
+  script.plan = plan;
+  script.views = views;
+  script_ = std::make_shared<Script>(std::move(script));
 }
 
-void Steps::add_launches(Step& step, std::vector<BoxOp> ops, const Pool* pool) {
+void Steps::add_round(const Script& script, std::size_t rank, std::int64_t number, Round round,
+                      Draft& draft) {
+  const Script::Part& part = script.parts[rank];
+  for (std::size_t s = 0; s < round.size(); ++s) {
+    Stage& stage = round[s];
+    Step& step = draft[{number, s}];
+    step.lane = static_cast<int>(number % script.lanes);
+    if (stage.collective && part.rank.kind == DeviceKind::kGpu)
+      nccl_group_ = stage.collective->group;
+    add_launches(step, rank, std::move(stage.ops),
+                 part.pooled && script.pool ? &*script.pool : nullptr);
+    if (!stage.offers.empty() || !stage.intakes.empty()) {
+      step.flow = direct::Flow(std::move(stage.offers), std::move(stage.intakes),
+                               direct::largest_record(script.arrangement.num_neighbours));
+    }
+    step.exchange.add(script.session, script.arrangement, rank, part.rank, stage);
+  }
+}
+
+void Steps::finish(Draft draft) {
+  for (auto& entry : draft) {
+    Step& step = steps_.emplace_back(std::move(entry.second));
+    step.exchange.finish();
+    num_parts_ += static_cast<std::int64_t>(step.exchange.num_messages() + 4 * step.flow.size());
+  }
+}
+
+void Steps::add_launches(Step& step, std::size_t rank, std::vector<BoxOp> ops, const Pool* pool) {
   num_parts_ += std::ssize(ops);
-  const std::size_t rank = ranks_.size() - 1;
   if (pool == nullptr) {
     if (!ops.empty()) step.launches.push_back({rank, ranks_[rank].memory, std::move(ops)});
     return;
@@ -103,12 +147,43 @@ void Steps::run(const RunContext& context, const Queues& queues, Gate* gate) con
     for (const Step& step : steps_) {
       run_step(step, context, side && step.lane == 1 ? *side : queues, gate, first);
     }
+    if (script_) run_script(context, queues, gate);
   } catch (...) {
     if (side) queues.join(*side);
     throw;
   }
   if (side) queues.join(*side);
   if (spans_own_gpus_) queues.meet();
+}
+
+void Steps::run_script(const RunContext& context, const Queues& queues, Gate* gate) const {
+  constexpr std::int64_t kRoundsAtOnce = 64;
+  Script& script = *script_;
+  const Plan& plan = script.plan.value();
+  std::deque<Lowering> lowerings;
+  for (const Script::Part& part : script.parts)
+    lowerings.emplace_back(plan, part.rank, script.views, part.reach);
+  bool first = true;
+  for (std::int64_t start = 0; start < plan.rounds().size(); start += kRoundsAtOnce) {
+    Steps some;
+    some.ranks_ = ranks_;
+    Draft draft;
+    for (std::int64_t r = start; r < std::min(start + kRoundsAtOnce, plan.rounds().size()); ++r) {
+      for (std::size_t k = 0; k < lowerings.size(); ++k)
+        some.add_round(script, k, r, lowerings[k].round(r), draft);
+    }
+    some.finish(std::move(draft));
+    some.compile(context.binding, Pointers::kFixed);
+    try {
+      for (const Step& step : some.steps_) run_step(step, context, queues, gate, first);
+    } catch (...) {
+      queues.mark();
+      throw;
+    }
+    queues.mark();  // The programs' tables are freed once the queues have passed this.
+    if (queues.capturing()) script.in_graphs.push_back(std::move(some));
+    Buffer::collect();
+  }
 }
 
 void Steps::run_step(const Step& step, const RunContext& context, const Queues& queues, Gate* gate,

@@ -35,6 +35,9 @@ class Gate {
 
 /// This process's schedules, as launches, flows and exchanges in order. Once it is compiled,
 /// threads may share it.
+///
+/// Slight rounds are made afresh in each run, a few at a time. Then the session, the arrangement
+/// and what the views point to must outlive it.
 class Steps {
  public:
   struct LocalRank {
@@ -73,12 +76,22 @@ class Steps {
     Exchange exchange;
   };
 
-  void add_launches(Step& step, std::vector<BoxOp> ops, const Pool* pool);
+  struct Script;
+
+  Steps() = default;
+  /// By round and stage.
+  using Draft = std::map<std::pair<std::int64_t, std::size_t>, Step>;
+  void add_round(const Script& script, std::size_t rank, std::int64_t number, Round round,
+                 Draft& draft);
+  void finish(Draft draft);
+  void run_script(const RunContext& context, const Queues& queues, Gate* gate) const;
+  void add_launches(Step& step, std::size_t rank, std::vector<BoxOp> ops, const Pool* pool);
   void run_step(const Step& step, const RunContext& context, const Queues& queues, Gate* gate,
                 bool& first) const;
 
   std::vector<LocalRank> ranks_;
   std::vector<Step> steps_;
+  std::shared_ptr<Script> script_;  // Only for slight rounds.
   bool two_lanes_ = false;
   bool spans_own_gpus_ = false;
   std::vector<std::int32_t> nccl_group_;

@@ -1,156 +1,214 @@
 #include "shardmesh/device/tensor/overlap.h"
 
 #include <algorithm>
+#include <forward_list>
+#include <unordered_map>
+#include <utility>
 
 #include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
+#include "shardmesh/device/tensor/collision.h"
 
 namespace shardmesh {
 namespace {
 
-/// `step * k` bytes, for k from 0 to `most`.
-struct Term {
-  std::int64_t step;
-  std::int64_t most;
-};
-
-struct View {
-  Range bytes;  // From the lowest address to past the highest.
-  const TensorForm* form;
-  std::int64_t element;
+/// A tensor's part in a copy.
+struct Use {
+  const DTensor* tensor;
+  const Region* region;  // Null for all of it.
   bool written;
-  std::size_t tensor;
-  std::size_t component;
-
-  void add_terms(std::vector<Term>& terms) const {
-    for (std::size_t d = 0; d < form->shape.size(); ++d) {
-      if (form->shape[d] > 1)
-        terms.push_back({std::abs(form->strides[d]) * element, form->shape[d] - 1});
-    }
-  }
+  std::size_t end;  // In the batch.
 };
 
-/// Whether some sum of the terms lies in `target`. It tries the largest steps first, which leaves
-/// one or two choices for each in ordinary views; past a budget it says yes.
-class SumSearch {
+Dims index_of(std::int64_t element, const Dims& shape) {
+  Dims index(shape.size());
+  for (std::size_t d = shape.size(); d-- > 0; element /= shape[d]) index[d] = element % shape[d];
+  return index;
+}
+
+/// Pairs the used elements with themselves.
+Region elements_of(const Use& use) {
+  return use.region != nullptr ? use.region->with_itself()
+                               : Region::run(0, 0, num_elements(use.tensor->shape()));
+}
+
+class Checker {
  public:
-  explicit SumSearch(std::vector<Term> terms) {
-    std::sort(terms.begin(), terms.end(), [](Term a, Term b) { return a.step > b.step; });
-    for (const Term& term : terms) {
-      if (term.step == 0) break;
-      if (terms_.empty() || terms_.back().step != term.step) terms_.push_back({term.step, 0});
-      terms_.back().most += term.most;
-      total_ += term.step * term.most;
-    }
+  Checker(std::string_view operation, std::span<const End> sources,
+          std::span<const End> destinations)
+      : operation_(operation), count_(destinations.size()) {
+    uses_.reserve(sources.size() + count_);
+    add(destinations, true);
+    add(sources, false);
   }
 
-  bool reaches(Range target) { return search(0, total_, target); }
+  void check() {
+    const auto is_whole = [](const Use& use) { return use.region == nullptr; };
+    if (std::ranges::all_of(uses_, is_whole)) {
+      for (std::size_t u = 0; u < uses_.size(); ++u) add_components(u);
+      return refuse_collisions();
+    }
+    // The views of one tensor are compared by their indices, which gives every rank the same
+    // answer. Their bytes matter only if it shares memory with another.
+    std::vector<std::vector<std::size_t>> groups;
+    std::unordered_map<const void*, std::size_t> by_tensor;
+    for (std::size_t u = 0; u < uses_.size(); ++u) {
+      const auto [found, added] = by_tensor.try_emplace(&uses_[u].tensor->storage(), groups.size());
+      (added ? groups.emplace_back() : groups[found->second]).push_back(u);
+    }
+    for (const auto& group : groups) {
+      if (group.size() > 1 && uses_[group[0]].written) check_indices(group);
+      add_components(group[0]);
+    }
+    if (!find_collision(std::exchange(footprints_, {}),
+                        [](const auto&, const auto&) { return true; }))
+      return;
+    for (std::size_t u = 0; u < uses_.size(); ++u)
+      is_whole(uses_[u]) ? add_components(u) : add_parts(u);
+    refuse_collisions();
+  }
 
  private:
-  bool search(std::size_t i, std::int64_t total, Range target) {
-    if (target.stop <= 0 || target.start > total) return false;
-    if (i == terms_.size() || --budget_ < 0) return true;
-    const Term term = terms_[i];
-    const std::int64_t rest = total - term.step * term.most;
-    const std::int64_t last = std::min(term.most, (target.stop - 1) / term.step);
-    for (auto k = ceil_div(std::max<std::int64_t>(target.start - rest, 0), term.step); k <= last;
-         ++k) {
-      if (search(i + 1, rest, {target.start - k * term.step, target.stop - k * term.step}))
-        return true;
-    }
-    return false;
-  }
+  struct Owner {
+    std::size_t use;
+    std::size_t component;
+  };
 
-  std::vector<Term> terms_;
-  std::int64_t total_ = 0;
-  std::int64_t budget_ = 1 << 22;
-};
-
-// Counting up from a's lowest byte and down from b's highest, a shared byte is where the two meet.
-bool share_bytes(const View& a, const View& b) {
-  std::vector<Term> terms;
-  a.add_terms(terms);
-  b.add_terms(terms);
-  const std::int64_t distance = b.bytes.stop - 1 - a.bytes.start;
-  return SumSearch(terms).reaches({distance - (a.element - 1) - (b.element - 1), distance + 1});
-}
-
-/// Also says yes to the rare view whose dimensions interleave without touching.
-bool overlaps_itself(const View& view) {
-  const TensorForm& form = *view.form;
-  for (std::size_t d = 0; d < form.shape.size(); ++d) {
-    if (form.shape[d] == 1) continue;
-    std::int64_t inner = 0;
-    for (std::size_t e = 0; e < form.shape.size(); ++e) {
-      const std::int64_t stride = std::abs(form.strides[e]);
-      if (e != d && stride <= std::abs(form.strides[d])) inner += stride * (form.shape[e] - 1);
-    }
-    if (inner >= std::abs(form.strides[d])) return true;
-  }
-  return false;
-}
-
-std::string describe(const View& view, std::size_t num_tensors) {
-  const char* role = view.written ? "destination" : "source";
-  return num_tensors == 1 ? fmt::format("component {} of the {}", view.component, role)
-                          : fmt::format("component {} of {} {}", view.component, role, view.tensor);
-}
-
-void add_views(std::span<const DTensor> tensors, bool written, std::vector<View>& views) {
-  for (std::size_t t = 0; t < tensors.size(); ++t) {
-    const std::int64_t element = size_of(tensors[t].dtype());
-    for (std::size_t c = 0; c < tensors[t].num_components(); ++c) {
-      const TensorForm& form = tensors[t].form()->components[c].form;
-      const Range reach = form.reach();
-      if (reach.empty()) continue;
-      const auto at = reinterpret_cast<std::intptr_t>(tensors[t].storage()[c].data);
-      views.push_back(
-          {{at + reach.start * element, at + reach.stop * element}, &form, element, written, t, c});
-    }
-  }
-}
-
-}  // namespace
-
-void check_destinations(std::string_view operation, std::span<const DTensor> sources,
-                        std::span<const DTensor> destinations) {
-  constexpr std::size_t kUsualViews = 16;
-  const std::size_t count = destinations.size();
-  std::vector<View> views;
-  views.reserve(kUsualViews);
-  add_views(destinations, true, views);
-  for (const View& view : views) {
-    if (view.form->mutability != Mutability::kWritable) {
-      throw BatchError(fmt::format("{}: {} is read-only; pack writable memory, or use empty()",
-                                   operation, describe(view, count)),
-                       {view.tensor});
-    }
-    if (overlaps_itself(view)) {
-      throw BatchError(
-          fmt::format(
-              "{}: {} overlaps itself (shape {}, strides {}); use a view with distinct elements",
-              operation, describe(view, count), to_string(view.form->shape),
-              to_string(view.form->strides)),
-          {view.tensor});
-    }
-  }
-  add_views(sources, false, views);
-
-  // The host and all GPUs share one address space.
-  std::sort(views.begin(), views.end(),
-            [](const View& a, const View& b) { return a.bytes.start < b.bytes.start; });
-  for (auto a = views.begin(); a != views.end(); ++a) {
-    for (auto b = a + 1; b != views.end() && b->bytes.start < a->bytes.stop; ++b) {
-      if ((a->written || b->written) && share_bytes(*a, *b)) {
-        const View& written = a->written ? *a : *b;
-        const View& other = a->written ? *b : *a;
-        throw BatchError(
-            fmt::format("{}: {} overlaps {}; write to separate memory, such as that of empty()",
-                        operation, describe(written, count), describe(other, count)),
-            {written.tensor, other.tensor});
+  void add(std::span<const End> ends, bool written) {
+    for (std::size_t e = 0; e < ends.size(); ++e) {
+      const auto& [tensors, mosaic] = ends[e];
+      if (!mosaic) {
+        if (num_elements(tensors[0].shape()) > 0)
+          uses_.push_back({tensors.data(), nullptr, written, e});
+        continue;
+      }
+      for (const Mosaic::Patch& patch : mosaic->patches()) {
+        if (!patch.fill) uses_.push_back({&tensors[patch.tensor], &patch.region, written, e});
       }
     }
   }
+
+  std::string describe(const Use& use) const {
+    const char* role = use.written ? "destination" : "source";
+    return count_ == 1 ? fmt::format("the {}", role) : fmt::format("{} {}", role, use.end);
+  }
+  std::string describe(Owner owner) const {
+    return fmt::format("component {} of {}", owner.component, describe(uses_[owner.use]));
+  }
+
+  void add_footprint(Owner owner, std::int64_t offset, const TensorForm& form) {
+    const Use& use = uses_[owner.use];
+    const std::int64_t element = size_of(use.tensor->dtype());
+    const auto address =
+        reinterpret_cast<std::intptr_t>(use.tensor->storage()[owner.component].data);
+    // The host and all GPUs share one address space.
+    footprints_.emplace_back(address + offset * element, form, element, use.written,
+                             owners_.size());
+    owners_.push_back(owner);
+  }
+
+  void add_components(std::size_t u) {
+    const Use& use = uses_[u];
+    const auto& components = use.tensor->form()->components;
+    if (footprints_.empty()) {
+      footprints_.reserve(uses_.size() * std::min<std::size_t>(components.size(), 8));
+      owners_.reserve(footprints_.capacity());
+    }
+    for (std::size_t c = 0; c < components.size(); ++c) {
+      const TensorForm& form = components[c].form;
+      if (num_elements(form.shape) == 0) continue;
+      add_footprint({u, c}, 0, form);
+      if (use.written && form.mutability != Mutability::kWritable) {
+        throw BatchError(fmt::format("{}: {} is read-only; pack writable memory, or use empty()",
+                                     operation_, describe(Owner{u, c})),
+                         {use.end});
+      }
+      if (use.written && overlaps_itself(form)) {
+        throw BatchError(
+            fmt::format(
+                "{}: {} overlaps itself (shape {}, strides {}); use a view with distinct elements",
+                operation_, describe(Owner{u, c}), to_string(form.shape), to_string(form.strides)),
+            {use.end});
+      }
+    }
+  }
+
+  /// The array that the `to` side of a region makes.
+  const TensorForm& form_of(const Region& region) {
+    TensorForm& form = forms_.emplace_front();
+    for (const Region::Axis& axis : region.axes) {
+      form.shape.push_back(axis.size);
+      form.strides.push_back(axis.to);
+    }
+    return form;
+  }
+
+  void add_parts(std::size_t u) {
+    const DTensor& tensor = *uses_[u].tensor;
+    const Region used = uses_[u].region->reversed();
+    for (std::size_t c = 0; c < tensor.num_components(); ++c) {
+      Regions parts;
+      for (const Region& held :
+           component_regions(tensor.layout(), tensor.shape(), tensor.position(c),
+                             tensor.form()->components[c].form.strides)) {
+        compose(used, held, parts);
+      }
+      for (const Region& part : parts) add_footprint({u, c}, part.to, form_of(part));
+    }
+  }
+
+  void check_indices(const std::vector<std::size_t>& group) {
+    std::vector<Footprint> used;
+    for (const std::size_t u : group) {
+      const Region own = elements_of(uses_[u]);
+      used.emplace_back(own.to, form_of(own), 1, uses_[u].written, u);
+    }
+    find_collision(std::move(used), [&](const Footprint& a, const Footprint& b) {
+      const Use& written = uses_[a.tag];
+      const Use& other = uses_[b.tag];
+      Regions shared;
+      compose(elements_of(written), elements_of(other), shared);
+      if (shared.empty()) return false;
+      const Dims& shape = written.tensor->shape();
+      const std::string element =
+          fmt::format("element {} of a tensor of shape {}",
+                      to_string(index_of(shared[0].from, shape)), to_string(shape));
+      if (other.written && other.end == written.end) {
+        throw BatchError(fmt::format("{}: {} names {} twice; write each element once", operation_,
+                                     describe(written), element),
+                         {written.end});
+      }
+      throw BatchError(
+          fmt::format("{}: {} overlaps {} in {}; write to separate memory, such as that of empty()",
+                      operation_, describe(written), describe(other), element),
+          {written.end, other.end});
+    });
+  }
+
+  void refuse_collisions() {
+    find_collision(std::move(footprints_), [&](const Footprint& a, const Footprint& b) -> bool {
+      const Owner written = owners_[a.tag];
+      const Owner other = owners_[b.tag];
+      throw BatchError(
+          fmt::format("{}: {} overlaps {}; write to separate memory, such as that of empty()",
+                      operation_, describe(written), describe(other)),
+          {uses_[written.use].end, uses_[other.use].end});
+    });
+  }
+
+  std::string_view operation_;
+  std::size_t count_;
+  std::vector<Use> uses_;  // Those that write come first.
+  std::vector<Footprint> footprints_;
+  std::vector<Owner> owners_;  // By tag.
+  std::forward_list<TensorForm> forms_;
+};
+
+}  // namespace
+
+void check_destinations(std::string_view operation, std::span<const End> sources,
+                        std::span<const End> destinations) {
+  Checker(operation, sources, destinations).check();
 }
 
 }  // namespace shardmesh

@@ -1,5 +1,6 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import EllipsisType
 from typing import Any, ClassVar, Literal, SupportsIndex, TypeAlias, TypeVar, overload
 
 from numpy.typing import NDArray
@@ -16,7 +17,9 @@ _Reduction: TypeAlias = Literal["sum", "avg", "min", "max", "prod"]
 _DType: TypeAlias = Any
 # A handle or a framework's stream, or a list with one for each GPU.
 _Stream: TypeAlias = Any
-_Tensors: TypeAlias = DTensor | Sequence[DTensor] | Mapping[Any, DTensor]
+_Viewed: TypeAlias = DTensor | View
+_Tensors: TypeAlias = _Viewed | Sequence[_Viewed] | Mapping[Any, _Viewed]
+_Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 # Whether to draw a bar on a terminal, or a function of the bytes done and in all.
 _Progress: TypeAlias = bool | Callable[[int, int], object]
@@ -80,11 +83,12 @@ class Split:
         self,
         axes: _Axes,
         *,
-        rule: Literal["nested", "flat", "balanced"] = "nested",
+        rule: Literal["nested", "flat", "balanced", "cyclic", "zigzag"] = "nested",
         sizes: _Shape | None = None,
-        block: int = 1,
+        block: int | Sequence[int] = 1,
         segments: _Shape | None = None,
         repeat: bool = False,
+        ranges: Sequence[Sequence[Sequence[int]]] | None = None,
     ) -> None: ...
     @property
     def axes(self) -> tuple[str, ...]: ...
@@ -93,7 +97,9 @@ class Split:
     @property
     def sizes(self) -> tuple[int, ...] | None: ...
     @property
-    def block(self) -> int: ...
+    def block(self) -> int | tuple[int, ...]: ...
+    @property
+    def ranges(self) -> list[list[tuple[int, int]]] | None: ...
     @property
     def segments(self) -> tuple[int, ...] | None: ...
     @property
@@ -227,6 +233,33 @@ class DTensor:
     def _repr_svg_(self) -> str: ...
     def numpy(self) -> NDArray[Any]: ...
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]: ...
+    def __getitem__(self, key: _Index | tuple[_Index, ...], /) -> View: ...
+
+class View:
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+    def numpy(self) -> NDArray[Any]: ...
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]: ...
+    def __getitem__(self, key: _Index | tuple[_Index, ...], /) -> View: ...
+
+class Halo:
+    def __init__(
+        self,
+        shape: _Shape,
+        dtype: _DType,
+        layout: Layout,
+        widths: int | _Shape,
+        periodic: bool | Sequence[bool] = False,
+        *,
+        stream: _Stream = None,
+    ) -> None: ...
+    @property
+    def interior(self) -> DTensor: ...
+    @property
+    def components(self) -> list[Tensor]: ...
+    def exchange(self, stream: _Stream = None) -> None: ...
 
 class SparseDTensor:
     @property
@@ -341,11 +374,22 @@ def to_jax(layout: Layout, shape: _Shape) -> tuple[_Dims, list[str]]: ...
 
 # The operations.
 
+@overload
+def plan(
+    src: Layout | _Viewed,
+    dst: Layout | _Viewed,
+    *,
+    max_scratch: int | None = None,
+    hosts: int | Sequence[str] | None = None,
+    native_collectives: bool = True,
+    fast_reductions: bool = False,
+) -> Plan: ...
+@overload
 def plan(
     shape: _Shape,
     dtype: _DType,
-    src: Layout,
-    dst: Layout,
+    src: Layout | _Viewed,
+    dst: Layout | _Viewed,
     *,
     max_scratch: int | None = None,
     hosts: int | Sequence[str] | None = None,
@@ -448,7 +492,18 @@ def unpack(tensor: DTensor | PendingDTensor) -> list[Tensor]: ...
 @overload
 def unpack(tensor: SparseDTensor) -> list[tuple[Tensor, Tensor, tuple[int, ...]]]: ...
 def unfuse(tensor: DTensor, dim: int, sizes: _Shape | None = None) -> list[DTensor]: ...
+@overload
 def transpose(tensor: DTensor, order: _Shape | None = None) -> DTensor: ...
+@overload
+def transpose(tensor: View, order: _Shape | None = None) -> View: ...
+def reshape(tensor: _Viewed, shape: int | _Shape) -> View: ...
+def concat(tensors: Sequence[_Viewed], dim: int = 0) -> View: ...
+def stack(tensors: Sequence[_Viewed], dim: int = 0) -> View: ...
+def pad(
+    tensor: _Viewed, widths: int | Sequence[int] | Sequence[Sequence[int]], value: complex = 0
+) -> View: ...
+def roll(tensor: _Viewed, shift: int | _Shape, dim: int | _Shape | None = None) -> View: ...
+def flip(tensor: _Viewed, dim: int | _Shape | None = None) -> View: ...
 @overload
 def relayout(tensor: SparseDTensor, layout: Layout) -> SparseDTensor: ...
 @overload
@@ -464,7 +519,7 @@ def relayout(
 ) -> PendingDTensor: ...
 @overload
 def relayout(
-    tensor: DTensor,
+    tensor: _Viewed,
     layout: Layout | None = None,
     *,
     dtype: _DType = None,
@@ -476,7 +531,7 @@ def relayout(
 ) -> DTensor: ...
 @overload
 def relayout(
-    tensor: Sequence[DTensor],
+    tensor: Sequence[_Viewed],
     layout: Layout | Sequence[Layout] | None = None,
     *,
     dtype: _DType = None,
@@ -488,7 +543,7 @@ def relayout(
 ) -> Sequence[DTensor]: ...
 @overload
 def relayout(
-    tensor: Mapping[_Key, DTensor],
+    tensor: Mapping[_Key, _Viewed],
     layout: Layout | Mapping[_Key, Layout] | Rules | None = None,
     *,
     dtype: _DType = None,
@@ -498,6 +553,17 @@ def relayout(
     native_collectives: bool = True,
     fast_reductions: bool = False,
 ) -> dict[_Key, DTensor]: ...
+@overload
+def relayout(
+    tensor: _Tensors,
+    *,
+    dtype: _DType = None,
+    out: _Tensors,
+    stream: _Stream = None,
+    max_scratch: int | None = None,
+    native_collectives: bool = True,
+    fast_reductions: bool = False,
+) -> _Tensors: ...
 def all_reduce(
     tensor: DTensor,
     axes: _Axes,
@@ -579,7 +645,7 @@ class Rules:
 
 def save(
     directory: _Path,
-    tensors: Mapping[str, DTensor],
+    tensors: Mapping[str, _Viewed],
     *,
     dtype: _DType = None,
     stream: _Stream = None,
@@ -589,7 +655,7 @@ def load(
     path: _Path,
     layouts: Mapping[str, Layout] | Rules | None = None,
     *,
-    out: Mapping[str, DTensor] | None = None,
+    out: Mapping[str, _Viewed] | None = None,
     dtype: _DType = None,
     stream: _Stream = None,
     progress: _Progress = True,

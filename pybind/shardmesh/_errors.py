@@ -15,6 +15,10 @@ class ArgumentTypeError(InvalidArgumentError, TypeError):
     """An argument of the wrong type."""
 
 
+class OutOfRangeError(InvalidArgumentError, IndexError):
+    """An index that a tensor does not have."""
+
+
 class ParseError(InvalidArgumentError):
     """Malformed text: `cause` is the fault alone, at byte `offset` of the input."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardmesh import _core
-from shardmesh._core import DTensor, Layout, Mesh, PendingDTensor, SparseDTensor
+from shardmesh._core import DTensor, Layout, Mesh, PendingDTensor, SparseDTensor, View
 from shardmesh._errors import ArgumentTypeError, InvalidArgumentError
 
 MeshDims = Mapping[str, int] | Iterable[tuple[str, int]]
@@ -99,7 +99,7 @@ def check_layout(tensor: DTensor | SparseDTensor | PendingDTensor, layout: Layou
 
 def copy_to_mesh(tensor: Any, layout: Layout, source_layout: Layout | None = None) -> Any:
     """A copy of a whole array or a DTensor in `layout`, on any mesh. `source_layout` is unused."""
-    move = _core.relayout if is_dtensor(tensor) else _core.distribute
+    move = _core.relayout if is_dtensor(tensor) or isinstance(tensor, View) else _core.distribute
     return move(tensor, layout)
 
 

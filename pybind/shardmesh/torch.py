@@ -31,8 +31,8 @@ __all__ = [
     "to_state_dict",
 ]
 
-Order: TypeAlias = Literal["fully_shard"] | None
-"""What `_StridedShard` means on the uneven sizes where PyTorch has two meanings."""
+Order: TypeAlias = Literal["fully_shard", "distribute_tensor"] | None
+"""What `_StridedShard` means where PyTorch has two meanings."""
 
 _DEVICE_TYPES = {"cpu": "CPU", "cuda": "GPU"}
 # By DeviceMesh, and then by this process's place in the job.

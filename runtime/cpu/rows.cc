@@ -76,7 +76,7 @@ template <std::size_t kSize>
 void copy_elements(const Row& row) {
   Identity identity{};
   const bool fills = row.op.sources.empty();
-  if (fills) identity = Identity::of(row.op.to, row.op.reduction);
+  if (fills) identity = Identity::of(row.op.to, row.op.reduction, row.op.fill);
   const char* from = fills ? reinterpret_cast<const char*>(identity.bytes) : row.sources[0];
   const std::int64_t from_stride = fills ? 0 : row.op.sources[0].strides.back();
   for (std::size_t d = 0; d < row.op.destinations.size(); ++d) {

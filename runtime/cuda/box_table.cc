@@ -272,7 +272,7 @@ class Builder {
             .steps = {static_cast<std::uint32_t>(draft.steps[0]),
                       static_cast<std::uint32_t>(draft.steps[1])},
             .num_columns = static_cast<std::uint32_t>(draft.columns.size()),
-            .fill = Identity::of(op.to, op.reduction)};
+            .fill = Identity::of(op.to, op.reduction, op.fill)};
     if (job.num_columns > 0) job.first_column = find_columns(std::move(draft.columns));
     for (std::size_t d = 0; d + 1 < kDims; ++d) {
       job.extents[d] = Divisor::of(d + 1 < rank ? op.extent[rank - 1 - d] : 1U << 31U);

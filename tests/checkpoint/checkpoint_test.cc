@@ -29,13 +29,13 @@ TEST(CheckpointTest, RowsAreSavedAndLoadedAsColumns) {
 }
 
 TEST(CheckpointTest, AWindowBeyondFourGibibytesKeepsItsAddresses) {
-  using checkpoint::Region;
+  using checkpoint::Portion;
   constexpr std::int64_t kRow = std::int64_t{1} << 20;
-  const Region stored = Region::dense({{{0, 8192}}, {{0, kRow}}}, DType::kUInt8);
-  const Region right_half = Region::dense({{{0, 8192}}, {{kRow / 2, kRow}}}, DType::kUInt8);
+  const Portion stored = Portion::dense({{{0, 8192}}, {{0, kRow}}}, DType::kUInt8);
+  const Portion right_half = Portion::dense({{{0, 8192}}, {{kRow / 2, kRow}}}, DType::kUInt8);
   std::vector<BoxOp> parts;
   checkpoint::append_window(checkpoint::copies_between(stored, right_half).at(0),
-                            checkpoint::End::kSource, {8191 * kRow, 8192 * kRow - 5}, parts);
+                            checkpoint::CopyEnd::kSource, {8191 * kRow, 8192 * kRow - 5}, parts);
 
   ASSERT_EQ(parts.size(), 1U);
   EXPECT_EQ(parts[0].extent, Dims{kRow / 2 - 5});

@@ -5,6 +5,8 @@ import pytest
 import reference as ref
 from arrays import assert_same_bits
 from properties import check_relayout
+from ranks import on, run_ranks
+from view_properties import check_views
 
 import shardmesh as sm
 
@@ -29,6 +31,55 @@ def test_random_relayouts_through_nccl_self_sends():
     for seed in range(SEEDS // 4):
         check_relayout(seed, ["GPU"])
     assert sm.stats()["messages_sent"] > before + SEEDS // 4
+
+
+def test_random_views_match_numpy(device_type):
+    assert sum(check_views(seed, [device_type])[2] > 0 for seed in range(SEEDS // 2)) > SEEDS // 8
+
+
+def test_random_views_pass_through_checkpoints(device_type, tmp_path):
+    for seed in range(SEEDS // 8):
+        check_views(seed, [device_type], tmp_path)
+
+
+@pytest.mark.gpu
+def test_random_views_between_cpu_and_gpu():
+    for seed in range(SEEDS // 8):
+        check_views(seed, ["CPU", "GPU"])
+
+
+@pytest.mark.gpu
+def test_gpus_send_each_other_exactly_what_views_lack():
+    sm.set_nccl_self_send(True)
+    sent, _, lacking = zip(*(check_views(seed, ["GPU"]) for seed in range(SEEDS // 8)), strict=True)
+    assert sent == lacking
+    assert sum(sent) > 0
+
+
+def views_on_ranks(device_type, folder):
+    sm.set_logical_gpus(2)
+    sm.initialize(timeout=120)
+    for seed in range(20):
+        check_views(seed, [device_type], f"{folder}/{seed}")
+    return [check_views(seed, [device_type]) for seed in range(150)]
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        "shared_memory",
+        "mpi",
+        *[pytest.param(k, marks=pytest.mark.gpu) for k in ("cuda_ipc", "nccl")],
+    ],
+)
+def test_ranks_send_each_other_exactly_what_views_lack(link, tmp_path):
+    options = on(link)
+    counts = np.array(
+        run_ranks(views_on_ranks, 3, "GPU" if options["gpu"] else "CPU", str(tmp_path), **options)
+    )
+    sent, lacking = counts[:, :, 0].sum(0), counts[0, :, 1]
+    np.testing.assert_array_equal(sent, lacking)
+    assert np.count_nonzero(sent) > 40
 
 
 @pytest.mark.parametrize(

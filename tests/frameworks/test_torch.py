@@ -42,7 +42,7 @@ def test_recorded_placements_convert_exactly_or_raise(recorded):
             assert [[list(span) for span in dim] for dim in ranges] == device["ranges"]
         assert smt.to_placements(layout, shape) == placements
     assert len(rows) == 300
-    assert refused == {1, 37, 181, 182, 202, 253, 255}
+    assert refused == {1, 181, 182, 202}
 
 
 def test_the_order_can_be_stated():
@@ -54,6 +54,35 @@ def test_the_order_can_be_stated():
         smt.to_placements(layout, (9, 3))
     with pytest.raises(sm.InvalidArgumentError, match="use 'fully_shard'"):
         smt.to_placements(layout, (9, 3), order="fsdp")
+
+
+def test_distribute_tensors_meaning_can_be_stated(recorded):
+    rows = recorded("peers/torch_shards.jsonl")
+    for row in (rows[number] for number in (1, 181, 182, 202)):
+        mesh, shape = sm.create_mesh(row["mesh"]), row["shape"]
+        layout = smt.from_placements(placements_of(row), mesh, shape, order="distribute_tensor")
+        for position, device in enumerate(row["devices"]):
+            ranges = layout.shard_ranges(shape, position)
+            assert [[list(span) for span in dim] for dim in ranges] == device["ranges"]
+
+
+def test_a_cut_of_a_cut_has_two_meanings():
+    mesh, placements = sm.create_mesh({"dp": 3, "tp": 2}), (_StridedShard(0, split_factor=2),) * 2
+    layout = smt.from_placements(placements, mesh, [12], order="fully_shard")
+    on_tp_0 = [layout.shard_ranges([12], 2 * dp)[0] for dp in range(3)]
+    assert on_tp_0 == [[(0, 2)], [(2, 3), (6, 7)], [(7, 9)]]
+    assert smt.to_placements(layout, [12], order="fully_shard") == placements
+    with pytest.warns(UserWarning, match="state the order 'fully_shard' if FSDP2 made the tensor"):
+        unstated = smt.from_placements(placements, mesh, [12])
+    assert unstated == smt.from_placements(placements, mesh, [12], order="distribute_tensor")
+    assert unstated == sm.Layout([sm.Split(("dp", "tp"), segments=[6, 6])], mesh)
+
+
+def test_an_even_cyclic_split_is_a_strided_shard():
+    layout = sm.Layout("x=2:[x(cyclic,block=2)]")
+    assert smt.to_placements(layout, [12]) == (_StridedShard(0, split_factor=3),)
+    with pytest.raises(sm.InvalidArgumentError, match="cannot express"):
+        smt.to_placements(sm.Layout("x=2:[x(zigzag)]"), [12])
 
 
 def test_pending_reductions():

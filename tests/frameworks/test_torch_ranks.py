@@ -167,6 +167,22 @@ def check_fsdp_with_tensor_parallelism():
         assert ours.numpy().tolist() == counting(rows, 3).tolist()
 
 
+def check_fsdp_over_fused_tensor_parallelism():
+    for parts, rows in [(2, 12), (3, 12), (3, 18), (2, 4), (5, 10)]:
+        whole, layer = counting(rows, 3), torch.nn.Linear(3, rows, bias=False, device=DEVICE)
+        own = torch.cat([part.chunk(2)[RANK % 2] for part in whole.chunk(parts)])
+        fused = [_StridedShard(0, split_factor=parts)]
+        layer.weight = torch.nn.Parameter(
+            DTensor.from_local(own, GRID["tp"], fused, shape=whole.shape, stride=whole.stride())
+        )
+        fully_shard(layer, mesh=GRID["dp"])
+        ours = smt.from_state_dict(layer.state_dict(), order="fully_shard")["weight"]
+        assert ours.numpy().tolist() == whole.tolist()
+        placements = smt.to_placements(ours.layout, whole.shape, order="fully_shard")
+        again = smt.from_placements(placements, GRID, whole.shape, order="fully_shard")
+        assert again.shard_ranges(whole.shape, RANK) == ours.layout.shard_ranges(whole.shape, RANK)
+
+
 def check_state_dicts():
     whole, steps = counting(6, 4), torch.tensor(7, device=DEVICE)
     items = [("w", place(whole, LINE, [Shard(0)])), ("v", place(-whole, LINE, [Shard(0)]))]

@@ -18,13 +18,14 @@ std::string sealed(std::string_view text) {
 }
 
 void check_tensor(const Catalog& catalog, const StoredTensor& tensor) {
-  const Region whole = Region::dense(
+  const Portion whole = Portion::dense(
       StoredTensor::whole(tensor.name, tensor.dtype, tensor.shape, {}).ranges(0), tensor.dtype);
   std::int64_t elements = 0;
   for (const std::size_t s : ShardFinder(tensor).find(whole.ranges)) {
     const StoredShard& shard = tensor.shards.at(s);
-    for (const BoxOp& copy : copies_between(Region::dense(tensor.ranges(s), tensor.dtype), whole)) {
-      const std::int64_t end = reach(copy, End::kSource).stop;
+    for (const BoxOp& copy :
+         copies_between(Portion::dense(tensor.ranges(s), tensor.dtype), whole)) {
+      const std::int64_t end = reach(copy, CopyEnd::kSource).stop;
       fuzz::require(shard.offset + end <= catalog.files.at(shard.file).bytes,
                     "a load stays within the file");
       fuzz::require(ceil_div(end, kChunkBytes) <= std::ssize(shard.checksums),

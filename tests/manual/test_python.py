@@ -37,8 +37,10 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         "docs/models.md",
         "docs/porting-tensorflow.md",
         "docs/python.md",
+        "docs/recipes.md",
         "docs/sparse.md",
         "docs/text-forms.md",
+        "docs/views.md",
     ],
 )
 def test_the_snippets_run(page):

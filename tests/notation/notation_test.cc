@@ -171,8 +171,7 @@ TEST(NotationTest, ReadsAndWritesWhatPyTorchRecorded) {
       EXPECT_EQ(taken.contains(Notation::kHlo), row["flat_split_agrees"].get<bool>());
     }
   }
-  // Four on which PyTorch has two meanings, and three that interleave within a shard.
-  EXPECT_EQ(refused, (std::set{1, 181, 182, 202, 37, 253, 255}));
+  EXPECT_EQ(refused, (std::set{1, 181, 182, 202}));  // PyTorch has two meanings on these.
 }
 
 TEST(NotationTest, AStatedOrderSettlesWherePyTorchDisagreesWithItself) {

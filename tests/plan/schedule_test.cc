@@ -16,6 +16,8 @@
 namespace shardmesh::testing {
 namespace {
 
+constexpr char kUnwritten = -1;
+
 double load(const char* at, DType dtype) {
   float narrow = 0;
   double wide = 0;
@@ -56,10 +58,16 @@ class Simulator {
     const Move& move = plan_.move(t);
     const auto operands = static_cast<double>(pending_axes(move.from.layout).size());
     const AxisSet pending = pending_axes(move.to.layout);
+    const auto origins = pairs_of(move.mapping ? move.mapping->regions : Regions());
     for (std::int64_t p = 0; p < move.to.placement.size(); ++p) {
       if (pending.index_of(p) != 0) continue;
-      const Dims indices = global_indices(move.to.layout, move.shape, p);
+      Dims indices = global_indices(move.to.layout, move.to_shape(), p);
       for (std::size_t i = 0; i < indices.size(); ++i) {
+        if (move.mapping && !origins.contains(indices[i])) {
+          ASSERT_EQ(buffers_[bases_.at({t, kTo, p})][i * size_of(move.to.dtype)], kUnwritten);
+          continue;
+        }
+        if (move.mapping) indices[i] = origins.at(indices[i]);
         double sum = 0;
         for (std::int64_t c = 0; c < pending.size(); ++c) {
           const auto& buffer = buffers_[bases_.at({t, kTo, p + pending.offset_of(c)})];
@@ -84,8 +92,9 @@ class Simulator {
       for (std::int64_t p = 0; p < end.placement.size(); ++p) {
         hosts_[end.placement[p].rank] = end.placement[p].host;
         bases_[{t, side, p}] = static_cast<std::int32_t>(buffers_.size());
-        const Dims indices = global_indices(end.layout, move.shape, p);
-        auto& buffer = buffers_.emplace_back(indices.size() * size_of(end.dtype), -1);
+        const Dims indices =
+            global_indices(end.layout, side == kFrom ? move.shape : move.to_shape(), p);
+        auto& buffer = buffers_.emplace_back(indices.size() * size_of(end.dtype), kUnwritten);
         const std::int64_t coordinate = pending_axes(end.layout).index_of(p);
         for (std::size_t i = 0; side == kFrom && i < indices.size(); ++i) {
           store(&buffer[i * size_of(end.dtype)], end.dtype,
@@ -168,6 +177,15 @@ class Cluster {
     return {shape, from, to};
   }
 
+  /// Some elements, between tensors of any two shapes.
+  Move mapped_move() {
+    const Dims from = random_.factors(12 * random_.between(2, 12));
+    const Dims to = random_.factors(12 * random_.between(2, 12));
+    const Region region = random_.region(num_elements(from), num_elements(to));
+    return {from, side(from, {Reduction::kSum}), side(to, {Reduction::kSum}),
+            Mapping{to, {region}}};
+  }
+
  private:
   Side side(const Dims& shape, const std::vector<Reduction>& reductions) {
     const Mesh mesh = Mesh::local(random_.axes(16));
@@ -227,6 +245,30 @@ TEST(ScheduleTest, RanksAgreeAndValuesArriveUnderAnyCap) {
     if (random.one_in(8)) moves.push_back(moves.front());
     check(moves, random.one_in(2) ? std::optional(cap * random.between(1, 2)) : std::nullopt);
   }
+}
+
+TEST(ScheduleTest, RanksAgreeOnRegionsAndWriteNothingElse) {
+  for (int seed = 0; seed < 500 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const Move move = Cluster(random).mapped_move();
+    check({move}, random.one_in(2) ? std::optional(smallest_cap(move)) : std::nullopt);
+  }
+}
+
+TEST(ScheduleTest, TakingOnePiecesIndexForAllIsANativeBroadcast) {
+  const Placement placement({{0, {0}}, {0, {1}}, {0, {2}}});
+  const auto side = [&](const char* layout) {
+    return Side{DType::kFloat32, Layout::parse(layout), placement};
+  };
+  const auto native = [&](std::int64_t first) {
+    const Mapping row{{1, 5}, {Region::run(first, 0, 5)}};
+    return Plan({{{3, 5}, side("x=3:[x,_]"), side("x=3:[_,_]"), row}}).native();
+  };
+  EXPECT_EQ(native(10).value().kind, CollectiveKind::kBroadcast);
+  EXPECT_EQ(native(10).value().root, 2);
+  EXPECT_FALSE(native(9));
+  EXPECT_REFUSED(native(11), "leaves shape (3, 5)");
 }
 
 TEST(ScheduleTest, LargePiecesTravelAloneAndInOverlappingRounds) {

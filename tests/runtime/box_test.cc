@@ -6,6 +6,7 @@
 #include <set>
 
 #include "shardmesh/core/wait.h"
+#include "shardmesh/device/number.h"
 #include "shardmesh/runtime/buffer.h"
 #include "shardmesh/runtime/caching_allocator.h"
 #include "shardmesh/runtime/cuda/box_paths.h"
@@ -72,7 +73,7 @@ class Case {
       std::memcpy(&value, at, sizeof(value));
       return widen(value);
     };
-    Wide<From> value = op.sources.empty() ? read(Identity::of(op.to, op.reduction).bytes)
+    Wide<From> value = op.sources.empty() ? read(Identity::of(op.to, op.reduction, op.fill).bytes)
                                           : read(element(op.sources[0]));
     for (std::size_t s = 1; s < op.sources.size(); ++s) {
       visit_reduction(op.reduction, [&](auto step) {
@@ -134,6 +135,7 @@ class Case {
     // The GPU fuses a complex product's multiplications and additions, so that rounds differently.
     const std::int64_t reduction = random_.between(0, is_complex(from_) ? 1 : 4);
     op.reduction = static_cast<Reduction>(num_sources == 0 ? 4 * random_.between(0, 1) : reduction);
+    if (num_sources == 0 && random_.one_in(2)) op.fill = Number(1).pattern("", to_);
     while (std::ssize(op.sources) < num_sources) op.sources.push_back(view(extent, from_, tidy));
     for (auto n = random_.between(1, 3); n > 0; --n)
       op.destinations.push_back(view(extent, to_, tidy));

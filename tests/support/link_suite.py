@@ -1,8 +1,9 @@
-"""The property suite and the named collectives on every rank of a job, for one choice of links."""
+"""The property suites and the named collectives on every rank of a job, for one choice of links."""
 
 from named_collectives import check_collectives
 from properties import check_relayout
 from ranks import launched_rank
+from view_properties import check_views
 
 import shardmesh as sm
 
@@ -13,6 +14,8 @@ def link_suite(device_types, seeds, per_host=0):
     sm.initialize(timeout=120, host=f"host{launched_rank() // per_host}" if per_host else None)
     for seed in range(seeds):
         check_relayout(seed, device_types, ordered=True)
+    for seed in range(seeds // 2):
+        check_views(seed, device_types)
     size = sm.num_clients()
     devices = [
         f"/task:{task}/device:{device_types[-1]}:{i}"

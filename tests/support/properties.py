@@ -44,16 +44,39 @@ def draw_mesh(rng, device_type):
     return axes, sm.create_mesh(axes, devices=devices)
 
 
+def _draw_segments(rng, size):
+    """A few, or a pattern many times over and then the rest."""
+    if size < 9 or rng.random() < 0.6:
+        return _parts(rng, size, rng.randint(1, 3))
+    pattern = _parts(rng, rng.randint(1, max(size // 9, 3)), rng.randint(1, 3))
+    return [*pattern * (size // sum(pattern)), size % sum(pattern)]
+
+
+def _draw_ranges(rng, size, pieces):
+    ranges, at = [[] for _ in range(pieces)], 0
+    owners = itertools.cycle(rng.choices(range(pieces), k=rng.randint(1, 6)))
+    for length in _draw_segments(rng, size):
+        ranges[next(owners)].append((at, at := at + length))
+    return ranges
+
+
 def _draw_split(rng, size, names, axes):
-    split = {"axes": names}
+    split, pieces = {"axes": names}, math.prod(axes[name] for name in names)
     if rng.random() < 0.15:
-        return split | {"sizes": _parts(rng, size, math.prod(axes[name] for name in names))}
+        return split | {"sizes": _parts(rng, size, pieces)}
+    if rng.random() < 0.1:
+        return split | {"ranges": _draw_ranges(rng, size, pieces)}
+    if size % (2 * pieces) == 0 and rng.random() < 0.4:
+        segments = [2 * pieces * part for part in _parts(rng, size // (2 * pieces), 2)]
+        return split | {"rule": "zigzag"} | rng.choice([{}, {"segments": segments}])
     if rng.random() < 0.6:
-        split["rule"] = rng.choice(["nested", "flat", "balanced"])
+        split["rule"] = rng.choice(["nested", "flat", "balanced", "cyclic"])
         split["block"] = rng.choice([1, 2, 5])
-        split["repeat"] = rng.random() < 0.4
+        split["repeat"] = split["rule"] != "cyclic" and rng.random() < 0.4
         if rng.random() < 0.5:
-            split["segments"] = _parts(rng, size, rng.randint(1, 3))
+            split["segments"] = _draw_segments(rng, size)
+            if rng.random() < 0.3:
+                split["block"] = rng.choices([1, 2, 5], k=len(split["segments"]))
     return split
 
 

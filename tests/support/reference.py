@@ -29,6 +29,11 @@ def _deal(blocks, counts, rule, repeat):
     pieces = math.prod(counts)
     if repeat and 0 < len(blocks) < pieces:
         return [[blocks[k * len(blocks) // pieces]] for k in range(pieces)]
+    if rule == "cyclic":
+        return [blocks[k::pieces] for k in range(pieces)]
+    if rule == "zigzag":
+        chunks = _chunks(blocks, 2 * pieces)
+        return [chunks[k] + chunks[-1 - k] for k in range(pieces)]
     if rule == "flat":
         return _chunks(blocks, pieces)
     if rule == "balanced":
@@ -48,9 +53,12 @@ def dim_indices(size, split, axes, coordinate):
     piece = np.ravel_multi_index([coordinate[axis] for axis in split["axes"]], counts)
     if "sizes" in split:
         return indices[sum(split["sizes"][:piece]) :][: split["sizes"][piece]]
+    if "ranges" in split:
+        return [i for start, stop in split["ranges"][piece] for i in range(start, stop)]
     held = []
-    block = split.get("block", 1)
-    for length in split.get("segments", [size]):
+    segments = split.get("segments", [size])
+    sizes = np.broadcast_to(split.get("block", 1), len(segments))
+    for length, block in zip(segments, sizes, strict=True):
         segment, indices = indices[:length], indices[length:]
         blocks = [segment[at : at + block] for at in range(0, length, block)]
         mine = _deal(blocks, counts, split.get("rule", "nested"), split.get("repeat", False))[piece]

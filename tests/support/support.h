@@ -2,12 +2,14 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <random>
 #include <string>
 #include <vector>
 
 #include "shardmesh/core/error.h"
 #include "shardmesh/layout/layout.h"
+#include "shardmesh/plan/region.h"
 
 namespace shardmesh::testing {
 
@@ -41,6 +43,10 @@ class Random {
   std::vector<MeshAxis> axes(std::int64_t most_devices);
   /// Uses every Split field, and any of `reductions` as a pending one.
   Layout layout(const Mesh& mesh, const Dims& shape, const std::vector<Reduction>& reductions);
+  /// A shape with `total` elements in all, which is 1 or more.
+  Dims factors(std::int64_t total);
+  /// Any steps that keep its elements distinct on both sides, and below these counts.
+  Region region(std::int64_t from, std::int64_t to);
 
  private:
   Dims parts(std::int64_t total, std::int64_t count);
@@ -50,5 +56,8 @@ class Random {
 
 /// The row-major global index of each element of a shard, in local order.
 Dims global_indices(const Layout& layout, const Dims& shape, std::int64_t position);
+
+/// Each pair of a region, from its `to` to its `from`.
+std::map<std::int64_t, std::int64_t> pairs_of(const Regions& regions);
 
 }  // namespace shardmesh::testing

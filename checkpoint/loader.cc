@@ -1,0 +1,137 @@
+#include "shardmesh/checkpoint/loader.h"
+
+#include <algorithm>
+
+#include "shardmesh/layout/axis_roles.h"
+#include "shardmesh/plan/mosaic.h"
+
+namespace shardmesh::checkpoint {
+namespace {
+
+/// Calls `visit(tensor, component, region)` with regions from a view's elements, which ascend, to
+/// their offsets in local components.
+template <class Visit>
+void for_each_local_box(const View& view, Visit visit) {
+  for (const Mosaic::Patch& patch : view.mosaic()->patches()) {
+    const DTensor& tensor = view.tensors()[patch.tensor];
+    for (std::size_t c = 0; !patch.fill && c < tensor.num_components(); ++c) {
+      Regions met;
+      for (const Region& held :
+           component_regions(tensor.layout(), tensor.shape(), tensor.position(c),
+                             tensor.form()->components[c].form.strides)) {
+        compose(patch.region.reversed(), held, met);
+      }
+      Regions in_order;
+      for (const Region& box : met) append_ascending(box.reversed(), in_order);
+      for (const Region& box : in_order) visit(tensor, c, box.reversed());
+    }
+  }
+}
+
+}  // namespace
+
+std::int64_t Loader::bytes_of(const View& out) {
+  std::int64_t elements = 0;
+  if (out.mosaic()) {
+    for_each_local_box(out,
+                       [&](auto&, auto, const Region& box) { elements += box.num_elements(); });
+  } else {
+    for (const auto& component : out.tensors()[0].form()->components)
+      elements += num_elements(component.form.shape);
+  }
+  return elements * size_of(out.dtype());
+}
+
+template <class Plan>
+void Loader::add_box(const DTensor& out, std::size_t c, BoxOp copy, Plan plan,
+                     std::vector<Upload>& uploads) {
+  const Tensor component = out.component(c);
+  char* const data = static_cast<char*>(component.data());
+  if (starts_as_identity(out.layout(), out.position(c))) {
+    const std::int64_t bytes = num_elements(copy.extent) * size_of(copy.to);
+    copy.sources.clear();
+    copy.reduction = out.layout().partial().reduction;
+    staging_[turn_].copy({std::move(copy)}, data, data, component.memory());
+    advance_(bytes);
+  } else if (component.memory().is_gpu()) {
+    uploads.push_back({component, plan(/*staged=*/true), std::move(copy)});
+  } else {
+    for (Read& read : plan(/*staged=*/false)) {
+      read.to = data;
+      reader_.add(std::move(read));
+    }
+  }
+}
+
+void Loader::add(const StoredTensor& stored, const View& out) {
+  const ShardFinder finder(stored);
+  const DType dtype = out.dtype();
+  std::vector<Upload> uploads;
+  if (out.mosaic()) {
+    for_each_local_box(out, [&](const DTensor& tensor, std::size_t c, const Region& box) {
+      const Region staged = box.to_dense();
+      const auto plan = [&](bool dense) {
+        return plan_reads(stored, finder, dense ? staged : box, dtype);
+      };
+      add_box(tensor, c, copy_of(box.reversed().to_dense().reversed(), dtype, dtype), plan,
+              uploads);
+    });
+  }
+  const DTensor& whole = out.tensors()[0];
+  for (std::size_t c = 0; !out.mosaic() && c < whole.num_components(); ++c) {
+    const TensorForm& form = whole.form()->components[c].form;
+    if (num_elements(form.shape) == 0) continue;
+    const Portion held{whole.layout().shard_ranges(whole.shape(), whole.position(c)), dtype,
+                       form.strides};
+    const Portion staged = Portion::dense(held.ranges, dtype);
+    const auto plan = [&](bool dense) { return plan_reads(stored, finder, dense ? staged : held); };
+    add_box(whole, c, copies_between(staged, held)[0], plan, uploads);
+  }
+  add_uploads(std::move(uploads));
+}
+
+void Loader::finish() {
+  flush();
+  for (Staging& staging : staging_) staging.wait();
+}
+
+// The components advance together, so that those cut from the same rows share their reads.
+void Loader::add_uploads(std::vector<Upload> uploads) {
+  if (uploads.empty()) return;
+  std::vector<std::shared_ptr<const Upload>> left;
+  left.reserve(uploads.size());
+  for (Upload& upload : uploads) left.push_back(std::make_shared<const Upload>(std::move(upload)));
+  const std::int64_t step =
+      std::max(kBatchBytes / std::ssize(left) / kChunkBytes, std::int64_t{1}) * kChunkBytes;
+  for (std::int64_t at = 0; !left.empty(); at += step) {
+    for (const auto& upload : left) {
+      const Range window{at, std::min(at + step, upload->bytes())};
+      if (batch_bytes_ + window.size() > kBatchBytes) flush();
+      batch_.push_back({upload, window, batch_bytes_});
+      batch_bytes_ += round_up(window.size(), kWindowAlignment);
+    }
+    std::erase_if(left, [&](const auto& u) { return u->bytes() <= at + step; });
+  }
+}
+
+void Loader::flush() {
+  Staging& staging = staging_[turn_];
+  char* buffer = staging.reserve(batch_bytes_);
+  for (const Part& part : batch_) {
+    reader_.add_window(part.upload->reads, part.window, buffer + part.place);
+  }
+  reader_.flush();
+  for (const Part& part : batch_) {
+    const Tensor& component = part.upload->component;
+    std::vector<BoxOp> copies;
+    append_window(part.upload->copy, CopyEnd::kSource, part.window, copies);
+    staging.copy(std::move(copies), buffer + part.place, static_cast<char*>(component.data()),
+                 component.memory());
+  }
+  staging.seal();
+  batch_.clear();
+  batch_bytes_ = 0;
+  turn_ = 1 - turn_;
+}
+
+}  // namespace shardmesh::checkpoint
