@@ -1,6 +1,7 @@
 """What views and cyclic layouts cost to plan, and a halo exchange beside hand-written MPI."""
 
 import functools
+import itertools
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ import shardmesh as sm
 
 COLUMNS = 18_000
 HALO_CALLS = {256: 2000, 4096: 300}  # By side: the calls in one timed loop.
+HALO_CASES = list(itertools.product(HALO_CALLS, (0, 1), (False, True)))
 
 
 def plan_for_every_rank(
@@ -72,8 +74,11 @@ def bind_columns(as_views: bool) -> Row:
     )
 
 
-def beside_sendrecv(side: int, dim: int) -> dict[str, float]:
-    """A periodic rim of one element around a matrix that is cut along `dim`, in one array."""
+def beside_sendrecv(side: int, dim: int, fresh: bool) -> dict[str, float]:
+    """A periodic rim of one element around a matrix that is cut along `dim`, in one array.
+
+    With `fresh`, each call first writes the edges again, as a stencil's step would.
+    """
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
@@ -118,6 +123,14 @@ def beside_sendrecv(side: int, dim: int) -> dict[str, float]:
         "types": with_types,
         "packing": with_packing,
     }
+    edges = lines[1, 1:-1].copy(), lines[-2, 1:-1].copy()
+
+    def after_a_step(way: Callable[[], object]) -> None:
+        lines[1, 1:-1], lines[-2, 1:-1] = edges
+        way()
+
+    if fresh:
+        ways = {name: functools.partial(after_a_step, way) for name, way in ways.items()}
     return take_turns(ways, HALO_CALLS[side], world.Barrier, check)
 
 
@@ -126,10 +139,9 @@ def one_rank(folder: Path) -> None:
 
     sm.initialize()
     figures = {
-        f"{side} {dim} {way}": seconds
-        for side in HALO_CALLS
-        for dim in (0, 1)
-        for way, seconds in beside_sendrecv(side, dim).items()
+        f"{case} {way}": seconds
+        for case in HALO_CASES
+        for way, seconds in beside_sendrecv(*case).items()
     }
     if sm.client_id() == 0:
         (folder / "seconds").write_text(json.dumps(figures))
@@ -142,12 +154,11 @@ def run(_slow_peers: bool) -> Iterator[Row]:
     seconds = on_ranks(2, __file__)
     if seconds is None:
         return
-    for side in HALO_CALLS:
-        for dim, cut in enumerate(["rows", "columns"]):
-            names = {"us": "Halo", "worst": "Halo, worst", "types": "types", "packing": "packing"}
-            us = {label: seconds[f"{side} {dim} {way}"] * 1e6 for label, way in names.items()}
-            ratio = us["us"] / min(us["types"], us["packing"])
-            yield Row(f"halo, {side}x{side} by {cut}, 2 ranks", ratio, "x MPI", 1, beside=us)
+    for side, dim, fresh in HALO_CASES:
+        names = {"us": "Halo", "worst": "Halo, worst", "types": "types", "packing": "packing"}
+        us = {label: seconds[f"{side, dim, fresh} {way}"] * 1e6 for label, way in names.items()}
+        case = f"halo, {side}x{side} by {'columns' if dim else 'rows'}{', fresh edges' * fresh}"
+        yield Row(case, us["us"] / min(us["types"], us["packing"]), "x MPI", 1, beside=us)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "shardmesh/checkpoint/folder.h"
+#include "shardmesh/core/limits.h"
 #include "shardmesh/layout/axis_roles.h"
 #include "shardmesh/layout/partition.h"
 
@@ -48,14 +49,24 @@ Dims cut(const Layout& layout, StoredTensor& tensor) {
 
 }  // namespace
 
+Layout stored_layout(const Layout& layout, const Dims& shape) {
+  std::vector<Split> splits = layout.splits();
+  for (std::size_t d = 0; d < splits.size(); ++d) {
+    const std::int64_t block =
+        splits[d].blocks.empty() ? splits[d].block : std::ranges::min(splits[d].blocks);
+    if (splits[d].rule == SplitRule::kCyclic && shape[d] / block > limits::kSegments)
+      splits[d] = {splits[d].axes};
+  }
+  if (splits == layout.splits() && layout.partial().axes.empty()) return layout;
+  return {std::move(splits), layout.mesh(), {}, layout.type()};
+}
+
 Draft::Draft(const std::vector<Placed>& tensors) {
   std::unordered_map<Mesh, std::vector<Writer>> by_mesh;
   std::map<Writer, std::size_t> files;
   std::unordered_map<std::int32_t, std::int64_t> loads;  // Bytes, by process.
   for (const Placed& placed : tensors) {
-    const Layout& given = placed.layout;
-    const Layout layout(given.splits(), given.mesh(), {},
-                        given.type());  // Stored values are reduced.
+    const Layout layout = stored_layout(placed.layout, placed.shape);
     std::vector<Writer>& writer_at = by_mesh[layout.mesh()];
     if (writer_at.empty()) writer_at = writers_by_position(placed.placement);
     StoredTensor& tensor = catalog.tensors.emplace_back(

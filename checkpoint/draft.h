@@ -9,7 +9,11 @@
 
 namespace shardmesh::checkpoint {
 
-/// A tensor to be saved. A pending reduction in its layout is taken to have been resolved.
+/// The layout that a tensor is saved from. It has no pending reduction. The index lists every
+/// range, so a cyclic split of very many blocks becomes a plain one.
+Layout stored_layout(const Layout& layout, const Dims& shape);
+
+/// A tensor to be saved. It is taken to have been moved to its `stored_layout`.
 struct Placed {
   std::string name;
   DType dtype;

@@ -64,6 +64,12 @@ void Loader::add_box(const DTensor& out, std::size_t c, BoxOp copy, Plan plan,
 }
 
 void Loader::add(const StoredTensor& stored, const View& out) {
+  const DTensor& whole = out.tensors()[0];
+  const auto is_cyclic = [](const Split& split) { return split.rule == SplitRule::kCyclic; };
+  if (!out.mosaic() && std::ranges::any_of(whole.layout().splits(), is_cyclic)) {
+    return add(stored,
+               View({whole}, Mosaic::whole(whole.shape())));  // Regions need no list of its ranges.
+  }
   const ShardFinder finder(stored);
   const DType dtype = out.dtype();
   std::vector<Upload> uploads;
@@ -77,7 +83,6 @@ void Loader::add(const StoredTensor& stored, const View& out) {
               uploads);
     });
   }
-  const DTensor& whole = out.tensors()[0];
   for (std::size_t c = 0; !out.mosaic() && c < whole.num_components(); ++c) {
     const TensorForm& form = whole.form()->components[c].form;
     if (num_elements(form.shape) == 0) continue;

@@ -82,23 +82,23 @@ Layout layout_to_save(const View& view) {
   return Layout::batch_sharded(hosts, "client", std::ssize(shape), cut - shape.begin());
 }
 
-/// The tensors in order, with no reduction pending.
+/// The tensors in order, each in its stored layout.
 std::vector<DTensor> resolve(const NamedTensors& tensors, const Streams& streams, Device& device) {
   std::vector<DTensor> all;
-  std::vector<DTensor> pending;
+  std::vector<std::size_t> places;
+  std::vector<DTensor> others;
   std::vector<Layout> targets;
   for (const auto& entry : tensors) {
-    const Layout& layout = all.emplace_back(entry.second).layout();
-    if (layout.partial().axes.empty()) continue;
-    pending.push_back(entry.second);
-    targets.emplace_back(layout.splits(), layout.mesh());
+    const DTensor& tensor = all.emplace_back(entry.second);
+    const Layout target = stored_layout(tensor.layout(), tensor.shape());
+    if (target == tensor.layout()) continue;
+    places.push_back(all.size() - 1);
+    others.push_back(tensor);
+    targets.push_back(target);
   }
-  if (pending.empty()) return all;
-  const std::vector<DTensor> reduced = device.relayout(pending, targets, {.streams = streams});
-  auto next = reduced.begin();
-  for (DTensor& tensor : all) {
-    if (!tensor.layout().partial().axes.empty()) tensor = *next++;
-  }
+  if (others.empty()) return all;
+  const std::vector<DTensor> moved = device.relayout(others, targets, {.streams = streams});
+  for (std::size_t m = 0; m < moved.size(); ++m) all[places[m]] = moved[m];
   return all;
 }
 

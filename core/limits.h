@@ -12,7 +12,7 @@ inline constexpr std::int64_t kTensorRank = 32;
 /// dimensions, in which a pattern that repeats counts once.
 inline constexpr std::int64_t kSegments = std::int64_t{1} << 16;
 /// The ranges that a shard has of one dimension, where they must be listed one by one.
-inline constexpr std::int64_t kListedRanges = std::int64_t{1} << 26;
+inline constexpr std::int64_t kListedRanges = std::int64_t{1} << 24;
 /// The strided boxes that one step of a view may cut its tensors into.
 inline constexpr std::int64_t kViewBoxes = std::int64_t{1} << 22;
 /// Bytes in the name of a mesh, an axis or a device.

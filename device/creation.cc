@@ -62,8 +62,7 @@ class Blank {
       if (generator.kind == Generator::Kind::kConstant) {
         list.push_back({.data = component.data(), .row_length = component.num_bytes()});
       } else {
-        append_boxes(component, tensor_.shape(),
-                     tensor_.layout().shard_ranges(tensor_.shape(), tensor_.position(c)), list);
+        append_boxes(tensor_, c, list);
       }
       resources_.bytes_written += component.num_bytes();
     }

@@ -1,8 +1,10 @@
 #include "shardmesh/device/generators.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/plan/mosaic.h"
 #include "shardmesh/runtime/scalar.h"
 
 namespace shardmesh {
@@ -57,60 +59,24 @@ void set_integer_bounds(const Uniform& distribution, Generator& generator) {
   generator.count = static_cast<std::uint64_t>(high - low);
 }
 
-/// Cuts one component into boxes.
-class BoxCutter {
- public:
-  BoxCutter(const Tensor& component, const Dims& shape, const ShardRanges& ranges,
-            std::vector<GeneratedBox>& boxes)
-      : component_(component),
-        global_strides_(dense_strides(shape)),
-        ranges_(ranges),
-        boxes_(boxes) {}
-
-  /// Takes each range of each of the first `dims` dimensions in turn.
-  // NOLINTNEXTLINE(misc-no-recursion): as deep as the rank.
-  void cut(std::size_t dims, std::int64_t local, std::int64_t global,
-           const std::vector<GeneratedBox::Dim>& inner) {
-    if (dims == 0) return emit(local, global, inner);
-    const std::int64_t local_stride = component_.strides()[dims - 1];
-    const std::int64_t global_stride = global_strides_[dims - 1];
-    for (const Range& range : ranges_[dims - 1]) {
-      std::vector<GeneratedBox::Dim> with = inner;
-      GeneratedBox::Dim& last = with.back();
-      if (last.extent * last.local_stride == local_stride &&
-          last.extent * last.global_stride == global_stride) {
-        last.extent *= range.size();
-      } else if (range.size() > 1) {
-        with.push_back({range.size(), local_stride, global_stride});
-      }
-      cut(dims - 1, local, global + range.start * global_stride, with);
-      local += range.size() * local_stride;
+/// `axes` run from the row outwards. Their steps are global and then local.
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the rank.
+void append_box(const Tensor& component, std::int64_t global, std::int64_t local,
+                std::span<const Region::Axis> axes, std::vector<GeneratedBox>& boxes) {
+  if (std::ssize(axes) > GeneratedBox::kMostDims + 1) {
+    const Region::Axis& outer = axes.back();
+    for (std::int64_t i = 0; i < outer.size; ++i) {
+      append_box(component, global + i * outer.from, local + i * outer.to,
+                 axes.first(axes.size() - 1), boxes);
     }
+    return;
   }
-
- private:
-  /// `dims` run from the row outwards.
-  // NOLINTNEXTLINE(misc-no-recursion): as deep as the rank.
-  void emit(std::int64_t local, std::int64_t global, std::span<const GeneratedBox::Dim> dims) {
-    if (std::ssize(dims) > GeneratedBox::kMostDims + 1) {
-      const GeneratedBox::Dim& outer = dims.back();
-      for (std::int64_t i = 0; i < outer.extent; ++i) {
-        emit(local + i * outer.local_stride, global + i * outer.global_stride,
-             dims.first(dims.size() - 1));
-      }
-      return;
-    }
-    GeneratedBox box{static_cast<char*>(component_.data()) + local * size_of(component_.dtype()),
-                     global, dims[0].extent, std::ssize(dims) - 1};
-    std::copy(dims.begin() + 1, dims.end(), box.dims.begin());
-    boxes_.push_back(box);
-  }
-
-  const Tensor& component_;
-  Dims global_strides_;
-  const ShardRanges& ranges_;
-  std::vector<GeneratedBox>& boxes_;
-};
+  GeneratedBox box{static_cast<char*>(component.data()) + local * size_of(component.dtype()),
+                   global, axes[0].size};
+  for (const Region::Axis& axis : axes.subspan(1))
+    box.dims.at(box.num_dims++) = {axis.size, axis.to, axis.from};
+  boxes.push_back(box);
+}
 
 }  // namespace
 
@@ -147,9 +113,14 @@ Generator normal(const Normal& distribution, DType dtype) {
           .scale = stddev};
 }
 
-void append_boxes(const Tensor& component, const Dims& shape, const ShardRanges& ranges,
-                  std::vector<GeneratedBox>& boxes) {
-  BoxCutter(component, shape, ranges, boxes).cut(shape.size(), 0, 0, {{1, 1, 1}});
+void append_boxes(const DTensor& tensor, std::size_t index, std::vector<GeneratedBox>& boxes) {
+  const Tensor component = tensor.component(index);
+  for (auto& [global, local, axes] : component_regions(
+           tensor.layout(), tensor.shape(), tensor.position(index), component.strides())) {
+    if (axes.empty() || axes.back().from != 1 || axes.back().to != 1) axes.push_back({1, 1, 1});
+    std::ranges::reverse(axes);
+    append_box(component, global, local, axes, boxes);
+  }
 }
 
 }  // namespace shardmesh

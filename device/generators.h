@@ -14,9 +14,7 @@ Generator constant(std::string_view operation, const Number& value, DType dtype)
 Generator uniform(const Uniform& distribution, DType dtype);
 Generator normal(const Normal& distribution, DType dtype);
 
-/// Appends boxes that cover a dense component, which holds `ranges` of a tensor of `shape` and is
-/// not empty.
-void append_boxes(const Tensor& component, const Dims& shape, const ShardRanges& ranges,
-                  std::vector<GeneratedBox>& boxes);
+/// Appends boxes that cover one component, which is dense.
+void append_boxes(const DTensor& tensor, std::size_t index, std::vector<GeneratedBox>& boxes);
 
 }  // namespace shardmesh

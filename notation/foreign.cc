@@ -13,6 +13,7 @@ namespace {
 bool same_pieces(const Mesh& mesh, const Split& a, const Split& b, std::int64_t size) {
   const Partition first(mesh, a, size);
   const Partition second(mesh, b, size);
+  if (a.rule == SplitRule::kCyclic && !first.is_simple() && first.num_pieces() > 1) return false;
   for (std::int64_t piece = 0; piece < first.num_pieces(); ++piece) {
     if (first.ranges(piece) != second.ranges(piece)) return false;
   }

@@ -197,8 +197,8 @@ std::optional<std::vector<Cut>> find_strided_cuts(const Mesh& mesh, const Split&
   const std::int64_t segments = split.rule == SplitRule::kCyclic
                                     ? ceil_div(ceil_div(size, split.block), partition.num_pieces())
                                     : std::ssize(split.segments);
-  std::vector<Cut> cuts =
-      spell_cuts(mesh, split, std::clamp<std::int64_t>(segments, 1, limits::kSegments));
+  if (segments > limits::kSegments) return std::nullopt;
+  std::vector<Cut> cuts = spell_cuts(mesh, split, std::max<std::int64_t>(segments, 1));
   if (segments > 0 && fits(cuts)) return cuts;
   if (split.ranges.empty()) return std::nullopt;
   if (const auto found = find_factors(mesh, cuts, partition, size); fits(found)) return found;

@@ -8,6 +8,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/views.h"
 #include "shardmesh/layout/partition.h"
+#include "shardmesh/runtime/backend.h"
 
 namespace shardmesh {
 namespace {
@@ -40,19 +41,17 @@ Dims sizes_of_parts(const DTensor& tensor, std::int64_t dim, const Dims& sizes) 
 
 DTensor alias(const DTensor& tensor, const Dims& shape, const Layout& layout,
               const Reform& reform) {
-  std::vector<Tensor> components;
-  std::vector<std::pair<std::int64_t, std::int32_t>> places;
-  for (std::size_t c = 0; c < tensor.num_components(); ++c) {
-    DTensorForm::Component component = tensor.form()->components[c];
-    const std::int64_t start = reform ? reform(c, component.form) : 0;
-    const bool empty = num_elements(component.form.shape) == 0;
-    const DTensor::Storage& storage = tensor.storage()[c];
-    void* data = static_cast<char*>(storage.data) + (empty ? 0 : start * size_of(tensor.dtype()));
-    components.emplace_back(storage.buffer, data, tensor.dtype(), std::move(component.form),
-                            component.device_index);
-    places.emplace_back(component.position, component.device_index);
+  std::vector<DTensorForm::Component> components = tensor.form()->components;
+  std::vector<DTensor::Storage> storage = tensor.storage();
+  for (std::size_t c = 0; reform && c < components.size(); ++c) {
+    TensorForm& form = components[c].form;
+    const std::int64_t start = reform(c, form) * size_of(tensor.dtype());
+    if (num_elements(form.shape) == 0) continue;
+    storage[c].data = static_cast<char*>(storage[c].data) + start;
+    components[c].misalignment = reinterpret_cast<std::uintptr_t>(storage[c].data) % kVectorBytes;
   }
-  return assemble(shape, tensor.dtype(), layout, components, places);
+  return {std::make_shared<const DTensorForm>(shape, tensor.dtype(), layout, std::move(components)),
+          std::move(storage)};
 }
 
 std::vector<DTensor> unfuse(const DTensor& tensor, std::int64_t dim, const Dims& sizes) {

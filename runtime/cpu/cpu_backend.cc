@@ -7,7 +7,6 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "shardmesh/core/limits.h"
 #include "shardmesh/runtime/cpu/rows.h"
 #include "shardmesh/runtime/cpu/thread_pool.h"
 
@@ -35,12 +34,25 @@ void fold_short_rows(BoxOp& op) {
   }
 }
 
+/// Where a row is a few scattered elements, the dimension before it makes better rows.
+void lengthen_scattered_rows(BoxOp& op) {
+  constexpr std::int64_t kFew = 8;
+  const auto swap_last = [](Dims& dims) { std::swap(dims.end()[-1], dims.end()[-2]); };
+  if (op.extent.size() < 2 || op.extent.back() >= kFew || op.extent.end()[-2] <= kFew ||
+      std::abs(op.destinations[0].strides.back()) == size_of(op.to)) {
+    return;
+  }
+  swap_last(op.extent);
+  op.for_each_operand([&](Operand& operand) { swap_last(operand.strides); });
+}
+
 class CpuProgram final : public Program {
  public:
   CpuProgram(std::vector<BoxOp> ops, std::int64_t whole_bytes) : ops_(std::move(ops)) {
     for (BoxOp& op : ops_) {
       op.sort_dims();
       fold_short_rows(op);
+      lengthen_scattered_rows(op);
       bytes_ += num_elements(op.extent) * size_of(op.to) * std::ssize(op.destinations);
     }
     bypass_cache_ = std::max(bytes_, whole_bytes) >= kBypassCacheBytes;
@@ -88,7 +100,7 @@ class CpuProgram final : public Program {
   void run_chunk(const Chunk& chunk, std::span<void* const> bases) const {
     const BoxOp& op = *chunk.op;
     const std::size_t last = op.extent.size() - 1;
-    std::array<std::int64_t, limits::kTensorRank> index;
+    std::array<std::int64_t, 64> index;  // Each dimension at least doubles the elements.
     index[last] = chunk.columns.start;
     for (std::int64_t d = std::ssize(op.extent) - 2, rest = chunk.rows.start; d >= 0; --d) {
       index[d] = rest % op.extent[d];

@@ -94,6 +94,15 @@ def test_a_cyclic_layout_costs_nothing_for_its_size():
         layout.shard_ranges(shape, 0)
 
 
+def test_a_million_blocks_make_a_small_index(tmp_path):
+    layout, shape = sm.Layout("x=2,y=2:[x(cyclic),y(cyclic)]"), (1_000_003, 5)
+    tensor = sm.random_uniform(shape, seed=3, layout=layout)
+    expected = sm.random_uniform(shape, seed=3, layout=sm.Layout("x=1:[_,_]")).numpy()
+    sm.save(tmp_path, {"v": tensor})
+    assert (tmp_path / "shardmesh.index.json").stat().st_size < 10_000
+    np.testing.assert_array_equal(sm.load(tmp_path, {"v": layout})["v"].numpy(), expected)
+
+
 def test_equal_segments_plan_as_a_cyclic_layout_does():
     spelt = sm.Layout([sm.Split(axis, segments=[128] * 320) for axis in "xy"], sm.Mesh("x=2,y=2"))
     cyclic = sm.Layout("x=2,y=2:[x(cyclic,block=64),y(cyclic,block=64)]")
