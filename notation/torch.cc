@@ -96,12 +96,18 @@ std::optional<Split> replay(const Mesh& mesh, const std::vector<Cut>& cuts, std:
 }
 
 /// `fully_shard` cuts each shard that the later axes have made, and notes only their number in its
-/// factor. These are its cuts in that order, if it can have written the given ones.
+/// factor. PyTorch 2.10 leaves strided axes out of that number. These are its cuts in the order
+/// that it makes them, if it can have written the given ones.
 std::optional<std::vector<Cut>> as_fully_shard(const Mesh& mesh, const std::vector<Cut>& cuts) {
   std::vector<Cut> order(cuts.begin() + 1, cuts.end());
   std::int64_t shards = 1;
-  for (const Cut& cut : order) shards *= mesh.axes()[cut.axis].size;
-  if (order.empty() || cuts[0].factor != shards) return std::nullopt;
+  std::int64_t plain_shards = 1;
+  for (const Cut& cut : order) {
+    shards *= mesh.axes()[cut.axis].size;
+    if (cut.factor == 1) plain_shards *= mesh.axes()[cut.axis].size;
+  }
+  if (order.empty() || (cuts[0].factor != shards && cuts[0].factor != plain_shards))
+    return std::nullopt;
   order.push_back({cuts[0].axis, 1});
   return order;
 }

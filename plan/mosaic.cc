@@ -19,7 +19,7 @@ void for_each_meeting(const std::vector<Mosaic::Patch>& patches, const Regions& 
   Regions met;
   std::int64_t count = 0;
   for (const Mosaic::Patch& patch : patches) {
-    for (const std::size_t r : finder.near(patch.region.to_reach())) {
+    for (const std::size_t r : finder.near(patch.region)) {
       compose(patch.region, regions[r], met);
       count += std::ssize(met);
       if (count > limits::kViewBoxes) refuse_boxes();

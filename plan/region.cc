@@ -189,18 +189,42 @@ Regions combine(std::span<const Regions> dims, const Dims& from_strides, const D
 }
 
 RegionFinder::RegionFinder(const Regions& regions) {
-  for (const Region& region : regions)
-    entries_.push_back({region.from_reach(), 0, entries_.size()});
-  std::ranges::sort(entries_, {}, [](const Entry& entry) { return entry.reach.start; });
-  std::int64_t furthest = INT64_MIN;
-  for (Entry& entry : entries_) entry.furthest = furthest = std::max(furthest, entry.reach.stop);
+  for (const Region& region : regions) {
+    for (const Region::Axis& axis : region.axes) pitch_ = std::max(pitch_, std::abs(axis.from));
+  }
+  for (const Region& region : regions) {
+    by_element_.push_back({region.from_reach(), 0, by_element_.size()});
+    by_column_.push_back({columns(region), 0, by_column_.size()});
+  }
+  for (Entries* entries : {&by_element_, &by_column_}) {
+    std::ranges::sort(*entries, {}, [](const Entry& entry) { return entry.reach.start; });
+    std::int64_t furthest = INT64_MIN;
+    for (Entry& entry : *entries) entry.furthest = furthest = std::max(furthest, entry.reach.stop);
+  }
 }
 
-std::vector<std::size_t> RegionFinder::near(Range range) const {
+Range RegionFinder::columns(const Region& region) const {
+  const std::int64_t start = region.from_reach().start % pitch_;
+  std::int64_t stop = start + 1;
+  for (const Region::Axis& axis : region.axes)
+    stop += std::abs(axis.from) % pitch_ * (axis.size - 1);
+  return stop > pitch_ ? Range{0, pitch_} : Range{start, stop};
+}
+
+std::vector<std::size_t> RegionFinder::near(const Region& region) const {
+  const auto candidates = [](const Entries& entries, Range range) {
+    const auto first = std::ranges::upper_bound(entries, range.start, {}, &Entry::furthest);
+    const auto starts_before = [&](const Entry& entry) { return entry.reach.start < range.stop; };
+    return std::pair(std::span(first, std::partition_point(first, entries.end(), starts_before)),
+                     range);
+  };
+  const auto [entries, range] =
+      std::min(candidates(by_element_, region.to_reach()),
+               candidates(by_column_, columns(region.reversed())),
+               [](const auto& a, const auto& b) { return a.first.size() < b.first.size(); });
   std::vector<std::size_t> found;
-  for (auto entry = std::ranges::upper_bound(entries_, range.start, {}, &Entry::furthest);
-       entry != entries_.end() && entry->reach.start < range.stop; ++entry) {
-    if (entry->reach.stop > range.start) found.push_back(entry->index);
+  for (const Entry& entry : entries) {
+    if (entry.reach.stop > range.start) found.push_back(entry.index);
   }
   std::ranges::sort(found);
   return found;

@@ -62,13 +62,14 @@ Regions fold(const Regions& regions);
 /// and the strides turn indices into element numbers.
 Regions combine(std::span<const Regions> dims, const Dims& from_strides, const Dims& to_strides);
 
-/// Finds, among many regions, those whose `from` side may meet a range.
+/// Finds, among many regions, those whose `from` side may meet the `to` side of another. It tells
+/// apart both the rows and the columns of one array.
 class RegionFinder {
  public:
   explicit RegionFinder(const Regions& regions);
 
   /// Their indices, ascending.
-  std::vector<std::size_t> near(Range range) const;
+  std::vector<std::size_t> near(const Region& region) const;
 
  private:
   struct Entry {
@@ -76,7 +77,14 @@ class RegionFinder {
     std::int64_t furthest;  // The highest stop of this entry and those before it.
     std::size_t index;
   };
-  std::vector<Entry> entries_;  // By start.
+  using Entries = std::vector<Entry>;  // By start.
+
+  /// The columns that a region's `from` side may touch.
+  Range columns(const Region& region) const;
+
+  std::int64_t pitch_ = 1;  // The length of a row.
+  Entries by_element_;
+  Entries by_column_;
 };
 
 }  // namespace shardmesh

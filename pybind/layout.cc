@@ -56,7 +56,7 @@ Split make_split(py::handle axes, const std::string& rule, py::handle sizes, py:
               .segments = to_parts(segments, "Split: segments"),
               .repeat = repeat,
               .ranges = to_ranges(ranges)};
-  if (py::isinstance<py::list>(block) || py::isinstance<py::tuple>(block)) {
+  if (py::isinstance<py::iterable>(block) && !py::isinstance<py::str>(block)) {
     split.blocks = to_parts(block, "Split: block");
   } else {
     split.block = to_integer(block, "Split: block");

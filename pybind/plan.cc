@@ -60,12 +60,15 @@ std::vector<std::int32_t> to_hosts(py::handle hosts) {
   return numbers;
 }
 
-/// Each end is a Layout, a DTensor or a View, and they are not both layouts.
+/// Each end is a Layout, a DTensor or a View.
 PlanReport plan_ends(py::handle source, py::handle destination, const PlanOptions& options,
                      const std::vector<std::int32_t>& hosts) {
   const auto between = [&](const auto& from, const auto& to) {
     return without_gil([&] { return PlanReport{plan(from, to, options, hosts), {}}; });
   };
+  if (py::isinstance<Layout>(source) && py::isinstance<Layout>(destination)) {
+    fail("plan: two layouts do not say what moves; give a shape and a dtype before them");
+  }
   if (py::isinstance<Layout>(destination))
     return between(to_view(source, "plan: src"), destination.cast<Layout>());
   const View out = to_view(destination, "plan: dst");

@@ -2,6 +2,8 @@
 
 #include "shardmesh/device/views.h"
 
+#include <set>
+
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/halo.h"
 #include "shardmesh/pybind/bindings.h"
@@ -73,7 +75,7 @@ View pad_view(py::handle tensor, py::handle widths, py::handle value) {
       fail("pad: widths holds {}; give (before, after)", to_string(pair));
     pairs.emplace_back(pair.front(), pair.back());
   };
-  if (is_list(widths) &&
+  if (py::isinstance<py::iterable>(widths) &&
       (py::len(widths) == 0 || py::isinstance<py::iterable>(widths[py::int_(0)]))) {
     for (const py::handle pair : widths) add(pair);
   } else {
@@ -100,7 +102,12 @@ View roll_view(py::handle tensor, py::handle shift, py::handle dim) {
 View flip_view(py::handle tensor, py::handle dim) {
   View view = to_view(tensor, "flip: the tensor");
   if (dim.is_none()) return flip(view);
-  for (const std::int64_t d : to_integers(dim, "flip: dim")) view = flip(view, d);
+  std::set<std::int64_t> seen;
+  for (const std::int64_t d : to_integers(dim, "flip: dim")) {
+    if (!seen.insert(resolve_dim("flip", view.shape(), d)).second)
+      fail("flip: dimension {} is given twice; give it once", d);
+    view = flip(view, d);
+  }
   return view;
 }
 

@@ -41,7 +41,7 @@ def test_indexing_is_numpys(key):
     ("name", "arguments"),
     [
         *[("reshape", [shape]) for shape in (-1, (3, -1, 2), [48])],
-        *[("pad", [widths]) for widths in (1, (1, 2), [(0, 1), (2, 0)])],
+        *[("pad", [widths]) for widths in (1, (1, 2), [(0, 1), (2, 0)], np.eye(2, dtype=int))],
         *[("roll", arguments) for arguments in ([7], [(1, -2), (0, 1)], [3, (0, 1)])],
         *[("flip", arguments) for arguments in ([], [-1], [(0, 1)])],
     ],
@@ -142,6 +142,8 @@ def test_thousands_of_columns_are_checked_and_written():
     )
     source, whole = sm.pack([values], one), sm.pack([weight], one)
     sources = [source[:, c : c + 1] for c in range(count)]
+    sm.relayout(sm.concat(sources, 1), out=sm.concat([whole[:, c, None] for c in range(count)], 1))
+    np.testing.assert_array_equal(weight, values)
     for outs in (
         [sm.pack([weight[:, c : c + 1]], one) for c in range(count)],
         [whole[:, c : c + 1] for c in range(count)],
@@ -250,6 +252,8 @@ def test_an_index_out_of_range_is_an_index_error(call, reason):
         (lambda t: sm.pad(t, 2**59), "overflow|limit"),
         (lambda t: sm.pad(t, 1, 1e99), "float32 cannot hold"),
         (lambda t: sm.roll(t, 1, 2), "no dimension 2"),
+        (lambda t: sm.flip(t, (0, -2)), "given twice"),
+        (lambda t: sm.plan(t.layout, t.layout), "give a shape and a dtype"),
         (lambda t: sm.flip(t, -3), "no dimension -3"),
         (lambda t: sm.relayout(t[1:], layout("[match,_]")), "'match'"),
         (lambda t: sm.relayout(t[0], layout("[x,y]")), r"shape \(6,\) has rank 1"),

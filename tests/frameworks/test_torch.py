@@ -42,7 +42,7 @@ def test_recorded_placements_convert_exactly_or_raise(recorded):
             assert [[list(span) for span in dim] for dim in ranges] == device["ranges"]
         assert smt.to_placements(layout, shape) == placements
     assert len(rows) == 300
-    assert refused == {1, 181, 182, 202}
+    assert refused == {1, 37, 181, 182, 202, 255}
 
 
 def test_the_order_can_be_stated():
@@ -58,7 +58,7 @@ def test_the_order_can_be_stated():
 
 def test_distribute_tensors_meaning_can_be_stated(recorded):
     rows = recorded("peers/torch_shards.jsonl")
-    for row in (rows[number] for number in (1, 181, 182, 202)):
+    for row in (rows[number] for number in (1, 37, 181, 182, 202, 255)):
         mesh, shape = sm.create_mesh(row["mesh"]), row["shape"]
         layout = smt.from_placements(placements_of(row), mesh, shape, order="distribute_tensor")
         for position, device in enumerate(row["devices"]):
@@ -72,6 +72,10 @@ def test_a_cut_of_a_cut_has_two_meanings():
     on_tp_0 = [layout.shard_ranges([12], 2 * dp)[0] for dp in range(3)]
     assert on_tp_0 == [[(0, 2)], [(2, 3), (6, 7)], [(7, 9)]]
     assert smt.to_placements(layout, [12], order="fully_shard") == placements
+    newer = (Shard(0), placements[1])  # As PyTorch 2.10 writes it.
+    assert smt.from_placements(newer, mesh, [12], order="fully_shard") == layout
+    with pytest.raises(sm.InvalidArgumentError, match="state the order"):
+        smt.from_placements(newer, mesh, [12])
     with pytest.warns(UserWarning, match="state the order 'fully_shard' if FSDP2 made the tensor"):
         unstated = smt.from_placements(placements, mesh, [12])
     assert unstated == smt.from_placements(placements, mesh, [12], order="distribute_tensor")

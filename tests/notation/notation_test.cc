@@ -171,7 +171,7 @@ TEST(NotationTest, ReadsAndWritesWhatPyTorchRecorded) {
       EXPECT_EQ(taken.contains(Notation::kHlo), row["flat_split_agrees"].get<bool>());
     }
   }
-  EXPECT_EQ(refused, (std::set{1, 181, 182, 202}));  // PyTorch has two meanings on these.
+  EXPECT_EQ(refused, (std::set{1, 37, 181, 182, 202, 255}));  // PyTorch has two meanings on these.
 }
 
 TEST(NotationTest, AStatedOrderSettlesWherePyTorchDisagreesWithItself) {
