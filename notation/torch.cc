@@ -207,7 +207,7 @@ std::optional<std::vector<Cut>> find_strided_cuts(const Mesh& mesh, const Split&
   std::vector<Cut> cuts = spell_cuts(mesh, split, std::max<std::int64_t>(segments, 1));
   if (segments > 0 && fits(cuts)) return cuts;
   if (split.ranges.empty()) return std::nullopt;
-  if (const auto found = find_factors(mesh, cuts, partition, size); fits(found)) return found;
+  if (auto found = find_factors(mesh, cuts, partition, size); fits(found)) return found;
   // As `fully_shard` writes it: the first axis cuts last.
   std::rotate(cuts.begin(), cuts.begin() + 1, cuts.end());
   cuts = find_factors(mesh, cuts, partition, size);

@@ -98,11 +98,10 @@ void bind_split(py::module_& module) {
       .def("__reduce__", &reduce)
       .def(py::pickle(
           [](const Split& s) {
-            const py::tuple state = py::make_tuple(s.axes, name(s.rule), from_parts(s.sizes),
-                                                   block_of(s), from_parts(s.segments), s.repeat);
-            if (s.ranges.empty()) return state;
             // A reader that lacks `ranges` refuses this rule.
-            return py::tuple(py::make_tuple(s.axes, "ranges", ranges_of(s)));
+            if (!s.ranges.empty()) return py::tuple(py::make_tuple(s.axes, "ranges", ranges_of(s)));
+            return py::tuple(py::make_tuple(s.axes, name(s.rule), from_parts(s.sizes), block_of(s),
+                                            from_parts(s.segments), s.repeat));
           },
           [](const py::tuple& t) {
             const auto rule = t[1].cast<std::string>();

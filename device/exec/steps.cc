@@ -181,8 +181,11 @@ void Steps::run_script(const RunContext& context, const Queues& queues, Gate* ga
       throw;
     }
     queues.mark();  // The programs' tables are freed once the queues have passed this.
-    if (queues.capturing()) script.in_graphs.push_back(std::move(some));
-    Buffer::collect();
+    if (queues.capturing()) {
+      script.in_graphs.push_back(std::move(some));
+    } else {
+      Buffer::collect();
+    }
   }
 }
 

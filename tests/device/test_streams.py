@@ -231,6 +231,24 @@ def test_a_transfer_replays_in_a_cuda_graph(torch, layouts, through_nccl):
         assert torch.equal(joined(torch, out, 1), whole.bfloat16())
 
 
+def test_tiny_rounds_replay_in_a_cuda_graph(torch):
+    sm.set_nccl_self_send(True)
+    mesh = sm.create_mesh({"x": 2}, "GPU")
+    whole, result = torch.rand(256, 200, device="cuda"), torch.zeros(256, 200, device="cuda")
+    source = sm.flip(sm.pack(list(whole.chunk(2)), sm.Layout(["x", None], mesh)), 0)
+    out = sm.pack(list(result.chunk(2, 1)), sm.Layout([None, "x"], mesh))
+    assert sm.plan(source, out, max_scratch=160).rounds > 1024
+    transfer = sm.Transfer(source, out, max_scratch=160)
+    transfer.run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        transfer.run(stream=torch.cuda.current_stream())
+    transfer.run()  # It would reuse the graph's tables, if they had been freed.
+    whole.uniform_()
+    graph.replay()
+    assert torch.equal(result, whole.flip(0))
+
+
 def test_threads_share_the_device_on_their_own_streams(torch, layouts):
     results = {}
 

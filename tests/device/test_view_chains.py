@@ -7,6 +7,7 @@ from ranks import on, run_ranks
 import shardmesh as sm
 
 WHOLE = np.arange(48, dtype=np.float32).reshape(8, 6)
+CAP = 160
 
 
 def layout(text, device_type="CPU"):
@@ -185,24 +186,29 @@ def test_overlaps_among_many_arrays_are_those_that_numpy_finds():
 
 def in_tiny_rounds(device_type):
     sm.initialize()
-    mesh = sm.create_mesh({"x": 2}, device_type)
+    mesh = sm.create_mesh({"x": sm.num_clients()}, device_type)
     whole = np.arange(256 * 200, dtype=np.int32).reshape(256, 200)
     source = sm.distribute(whole, sm.Layout(["x", None], mesh))
     out = sm.zeros(whole.shape, "int32", sm.Layout([None, sm.Split("x", rule="cyclic")], mesh))
-    transfer = sm.Transfer(sm.flip(source, 0), out, max_scratch=160)
+    transfer = sm.Transfer(sm.flip(source, 0), out, max_scratch=CAP)
     transfer.run()
     np.testing.assert_array_equal(out.numpy(), whole[::-1])
-    return transfer.scratch_bytes, sm.plan(sm.flip(source, 0), out, max_scratch=160).rounds
+    return transfer.scratch_bytes, sm.plan(sm.flip(source, 0), out, max_scratch=CAP).rounds
 
 
 @pytest.mark.parametrize(
-    "link", ["shared_memory", "mpi", pytest.param("nccl", marks=pytest.mark.gpu)]
+    ("link", "ranks"),
+    [
+        ("shared_memory", 2),
+        ("mpi", 2),
+        pytest.param("nccl", 2, marks=pytest.mark.gpu),
+        pytest.param("cuda_ipc and nccl", 3, marks=pytest.mark.gpu),
+    ],
 )
-def test_thousands_of_tiny_rounds_keep_to_the_cap(link):
-    for scratch, rounds in run_ranks(
-        in_tiny_rounds, 2, "GPU" if link == "nccl" else "CPU", **on(link)
-    ):
-        assert scratch <= 160
+def test_thousands_of_tiny_rounds_keep_to_the_cap(link, ranks):
+    device_type = "GPU" if on(link)["gpu"] else "CPU"
+    for scratch, rounds in run_ranks(in_tiny_rounds, ranks, device_type, **on(link)):
+        assert scratch <= CAP
         assert rounds > 1024
 
 

@@ -27,7 +27,12 @@ inline void check_value(const Layout& layout) {
   Dims shape;
   for (const Split& split : layout.splits()) {
     if (split.wildcard != Wildcard::kNone) return;
-    shape.push_back(split.fixed_size().value_or(11));
+    const std::int64_t chunks =
+        split.rule == SplitRule::kZigzag ? 2 * layout.num_shards(std::ssize(shape)) : 1;
+    shape.push_back(split.fixed_size().value_or(11 * chunks));
+    // It may have too many ranges to list, or not divide.
+    if (split.rule == SplitRule::kCyclic && shape.back() > kFewDevices) return;
+    if (chunks > 1 && (split.block > 1 || split.fixed_size())) return;
   }
   const ShardRanges last = layout.shard_ranges(shape, layout.mesh().num_positions() - 1);
   for (std::size_t d = 0; d < shape.size(); ++d) {
