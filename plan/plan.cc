@@ -54,6 +54,12 @@ void name_tensors(PlanOptions& options, std::vector<std::string> names) {
   options.names = std::make_shared<const std::vector<std::string>>(std::move(names));
 }
 
+void check_scratch(std::string_view operation, std::int64_t cap, std::int64_t least) {
+  if (cap >= least) return;
+  fail("{}: max_scratch is {} bytes, too few to stage an element for each peer; give at least {}",
+       operation, cap, least);
+}
+
 Plan::Plan(const std::vector<Move>& moves, const PlanOptions& options, std::string_view operation)
     : options_(options) {
   const std::int64_t cap = options.max_scratch.value_or(kDefaultMaxScratch);
@@ -73,13 +79,10 @@ Plan::Plan(const std::vector<Move>& moves, const PlanOptions& options, std::stri
   // Between one process's CPU and another's GPU, a message is staged in both kinds of memory.
   const std::int64_t copies =
       gpus > 0 && !all_gpus && ranks_.front().process != ranks_.back().process ? 2 : 1;
-  const std::int64_t share = cap / copies;
-  if (const double least = Rounds::least_cap(bounds); static_cast<double>(share) < least) {
-    fail(
-        "{}: max_scratch is {} bytes, too few to stage an element for each peer; give at least "
-        "{:.0f}",
-        operation, cap, least * static_cast<double>(copies));
-  }
+  constexpr double kNoMemory = 0x1p61;
+  least_scratch_ =
+      static_cast<std::int64_t>(std::min(Rounds::least_cap(bounds), kNoMemory)) * copies;
+  check_scratch(operation, cap, least_scratch_);
   rounds_ = Rounds(bounds, cap / copies, all_gpus);
   fingerprint_ = Hasher()
                      .add(fingerprint_)

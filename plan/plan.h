@@ -53,6 +53,8 @@ class Plan {
   const PlanOptions& options() const { return options_; }
   const Rounds& rounds() const { return rounds_; }
   const std::optional<NativeCollective>& native() const { return native_; }
+  /// The smallest `max_scratch` that it could have had.
+  std::int64_t least_scratch() const { return least_scratch_; }
   /// All ranks that hold or need something, sorted.
   const std::vector<Rank>& ranks() const { return ranks_; }
   /// Equal in two processes exactly when their plans are, but for a chance of 2^-64.
@@ -82,9 +84,13 @@ class Plan {
   std::vector<std::size_t> move_index_;
   std::vector<Rank> ranks_;
   std::uint64_t fingerprint_ = 0;
+  std::int64_t least_scratch_ = 0;
   std::optional<NativeCollective> native_;
   Rounds rounds_;
 };
+
+/// Throws InvalidArgument, naming `operation`, if `cap` is below `least`.
+void check_scratch(std::string_view operation, std::int64_t cap, std::int64_t least);
 
 /// Plans one tensor. With `hosts`, as spread_over_hosts takes them, each device is a process.
 Plan plan(const Dims& shape, DType dtype, const Layout& from, const Layout& to,

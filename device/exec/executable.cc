@@ -47,7 +47,7 @@ Executable::Executable(std::shared_ptr<const Session> session, std::string name,
   const ProfilerRange range("plan", name_);
   const std::vector<Move> moves = list_moves(requests);
   // Ranks compare the plan that they were asked for. The one that runs also suits their links.
-  const Plan asked(moves, options.plan, name_);
+  const Plan asked = plan_as_asked(moves, options.plan);
   find_members(asked, moves);
   std::optional<Pool> own_pool;
   if (options.pools_own_gpus) own_pool = pool_own_gpus(*session_, asked, components_, arrangement_);
@@ -122,6 +122,23 @@ void Executable::add_moves(const Request& request, std::vector<Move>& moves) {
     moves.push_back(std::move(leg.move));
   }
   bytes_written_ += elements * size_of(request.dtype);
+}
+
+Plan Executable::plan_as_asked(const std::vector<Move>& moves, const PlanOptions& options) {
+  try {
+    return Plan(moves, options, name_);
+  } catch (const InvalidArgument&) {
+    if (options.max_scratch.value_or(-1) < 0) throw;
+    // A pool stages for all its ranks, so the cap that the error suggests must be enough for that
+    // too.
+    const PlanOptions free{.max_scratch = INT64_MAX, .native_collectives = false};
+    const Plan apart(moves, free, name_);
+    find_members(apart, moves);
+    const Plan pooled(in_pools(moves, arrangement_.pools), free, name_);
+    check_scratch(name_, options.max_scratch.value_or(0),
+                  std::max(apart.least_scratch(), pooled.least_scratch()));
+    throw;
+  }
 }
 
 void Executable::touch(Memory memory) {

@@ -72,6 +72,7 @@ class Executable {
   std::vector<Move> list_moves(std::span<const Request> requests);
   void add_moves(const Request& request, std::vector<Move>& moves);
   void touch(Memory memory);
+  Plan plan_as_asked(const std::vector<Move>& moves, const PlanOptions& options);
   void find_members(const Plan& plan, const std::vector<Move>& moves);
 
   std::shared_ptr<const Session> session_;

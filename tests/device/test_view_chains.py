@@ -7,7 +7,6 @@ from ranks import on, run_ranks
 import shardmesh as sm
 
 WHOLE = np.arange(48, dtype=np.float32).reshape(8, 6)
-CAP = 160
 
 
 def layout(text, device_type="CPU"):
@@ -187,13 +186,17 @@ def test_overlaps_among_many_arrays_are_those_that_numpy_finds():
 def in_tiny_rounds(device_type):
     sm.initialize()
     mesh = sm.create_mesh({"x": sm.num_clients()}, device_type)
-    whole = np.arange(256 * 200, dtype=np.int32).reshape(256, 200)
+    whole = np.arange(384 * 200, dtype=np.int32).reshape(384, 200)
     source = sm.distribute(whole, sm.Layout(["x", None], mesh))
     out = sm.zeros(whole.shape, "int32", sm.Layout([None, sm.Split("x", rule="cyclic")], mesh))
-    transfer = sm.Transfer(sm.flip(source, 0), out, max_scratch=CAP)
+    with pytest.raises(sm.InvalidArgumentError, match="give at least") as refusal:
+        sm.Transfer(sm.flip(source, 0), out, max_scratch=1)
+    cap = int(str(refusal.value).split()[-1])
+    transfer = sm.Transfer(sm.flip(source, 0), out, max_scratch=cap)
     transfer.run()
     np.testing.assert_array_equal(out.numpy(), whole[::-1])
-    return transfer.scratch_bytes, sm.plan(sm.flip(source, 0), out, max_scratch=CAP).rounds
+    assert transfer.scratch_bytes <= cap
+    return sm.plan(sm.flip(source, 0), out, max_scratch=cap).rounds
 
 
 @pytest.mark.parametrize(
@@ -205,11 +208,9 @@ def in_tiny_rounds(device_type):
         pytest.param("cuda_ipc and nccl", 3, marks=pytest.mark.gpu),
     ],
 )
-def test_thousands_of_tiny_rounds_keep_to_the_cap(link, ranks):
+def test_thousands_of_tiny_rounds_keep_to_the_least_cap(link, ranks):
     device_type = "GPU" if on(link)["gpu"] else "CPU"
-    for scratch, rounds in run_ranks(in_tiny_rounds, ranks, device_type, **on(link)):
-        assert scratch <= CAP
-        assert rounds > 1024
+    assert min(run_ranks(in_tiny_rounds, ranks, device_type, **on(link))) > 1024
 
 
 @pytest.mark.parametrize(
