@@ -186,7 +186,7 @@ def test_overlaps_among_many_arrays_are_those_that_numpy_finds():
 def in_tiny_rounds(device_type):
     sm.initialize()
     mesh = sm.create_mesh({"x": sm.num_clients()}, device_type)
-    whole = np.arange(384 * 200, dtype=np.int32).reshape(384, 200)
+    whole = np.arange({2: 32, 3: 512}[sm.num_clients()] * 200, dtype=np.int32).reshape(-1, 200)
     source = sm.distribute(whole, sm.Layout(["x", None], mesh))
     out = sm.zeros(whole.shape, "int32", sm.Layout([None, sm.Split("x", rule="cyclic")], mesh))
     with pytest.raises(sm.InvalidArgumentError, match="give at least") as refusal:
