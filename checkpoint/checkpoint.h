@@ -23,7 +23,8 @@ using NamedViews = std::map<std::string, View>;
 using NamedLayouts = std::map<std::string, Layout>;
 
 struct CheckpointOptions {
-  /// Floating-point tensors are cast to it, and the others kept as they are.
+  /// Floating-point tensors are cast to it, and the others kept as they are. So are the scales of
+  /// quantised weights. Their float8 codes are dequantised, except by `save`, which keeps them.
   std::optional<DType> dtype;
   Streams streams;
   /// Draws a bar if standard error is a terminal and the work takes a while.

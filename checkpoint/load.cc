@@ -6,6 +6,7 @@
 #include "shardmesh/checkpoint/loader.h"
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/checkpoint/progress.h"
+#include "shardmesh/checkpoint/scales.h"
 #include "shardmesh/checkpoint/team.h"
 #include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
@@ -40,6 +41,19 @@ const StoredTensor& find_tensor(const Catalog& catalog, const std::string& path,
                                            : "'shardmesh inspect' lists those that it has");
 }
 
+/// A caller that asks for both widened codes and their scales would apply those again.
+void check_scales(const Catalog& catalog, const NamedViews& outs) {
+  for (const auto& [name, out] : outs) {
+    const auto scaling = find_scaling(kOperation, catalog, *catalog.find(name), out.dtype());
+    if (scaling && outs.contains(scaling->scales->name)) {
+      fail(
+          "{} is dequantised when it is read as {}, so {} no longer applies to it; leave that out, "
+          "or keep the codes' dtype",
+          subject(name), shardmesh::name(out.dtype()), quote(scaling->scales->name));
+    }
+  }
+}
+
 /// `prepare` checks the request against the catalog, and gives the tensors to fill.
 NamedViews load_with(const std::string& path, const std::vector<Mesh>& meshes,
                      const CheckpointOptions& options,
@@ -51,6 +65,7 @@ NamedViews load_with(const std::string& path, const std::vector<Mesh>& meshes,
     check_path(kOperation, path);
     catalog = Catalog::open(path);
     outs = prepare(catalog);
+    check_scales(catalog, outs);
     return std::to_string(catalog.identity);
   });
 
@@ -72,7 +87,13 @@ NamedViews load_with(const std::string& path, const std::vector<Mesh>& meshes,
       team.keep_alive();
     };
     Loader loader(team.session(), catalog, queues, advance);
-    for (const auto& [name, out] : outs) loader.add(*catalog.find(name), out);
+    for (const auto& [name, out] : outs) {
+      const StoredTensor& stored = *catalog.find(name);
+      const auto scaling = find_scaling(kOperation, catalog, stored, out.dtype());
+      const bool widens = scaling && Loader::bytes_of(out) > 0;
+      loader.add(stored, out,
+                 widens ? std::make_shared<const Scales>(catalog, stored, *scaling) : nullptr);
+    }
     loader.finish();
     return "";
   });
@@ -91,7 +112,7 @@ NamedViews allocate(const Catalog& catalog, const std::string& path, const Named
   NamedViews tensors;
   for (const auto& [name, layout] : layouts) {
     const StoredTensor& stored = find_tensor(catalog, path, name);
-    const DType dtype = cast_dtype(kOperation, stored.dtype, options.dtype);
+    const DType dtype = dtype_under(kOperation, catalog, stored, options.dtype);
     layout.check_shape(subject(name), stored.shape);
     check_reducible(subject(name), dtype, layout.partial().reduction);
     tensors.emplace_hint(tensors.end(), name,
@@ -117,7 +138,9 @@ NamedTensors load(const std::string& path, const NamedLayouts& layouts,
 NamedTensors load(const std::string& path, const Rules& rules, const CheckpointOptions& options,
                   Device& device) {
   return tensors_of(load_with(path, rules.meshes(), options, [&](const Catalog& catalog) {
-    return allocate(catalog, path, rules.apply(kOperation, catalog.shapes()), options, device);
+    return allocate(catalog, path,
+                    rules.apply(kOperation, shapes_under(kOperation, catalog, options.dtype)),
+                    options, device);
   }));
 }
 
@@ -142,7 +165,8 @@ void load_into<void>(const std::string& path, const NamedViews& outs,
         fail("{} has shape {} in {}, but its destination has shape {}; make them equal",
              subject(name), to_string(stored.shape), quote_path(path), to_string(out.shape()));
       }
-      if (cast_dtype(kOperation, out.dtype(), options.dtype) != out.dtype()) {
+      if (cast_dtype(kOperation, out.dtype(), options.dtype) != out.dtype() &&
+          codes_of(catalog, stored) == nullptr) {
         fail("{} goes into {}, which is not the dtype given; leave dtype out", subject(name),
              shardmesh::name(out.dtype()));
       }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardmesh/checkpoint/scales.h"
 #include "shardmesh/layout/axis_roles.h"
 #include "shardmesh/plan/mosaic.h"
 
@@ -63,22 +64,26 @@ void Loader::add_box(const DTensor& out, std::size_t c, BoxOp copy, Plan plan,
   }
 }
 
-void Loader::add(const StoredTensor& stored, const View& out) {
+void Loader::add(const StoredTensor& stored, const View& out,
+                 const std::shared_ptr<const Scales>& scales) {
   const DTensor& whole = out.tensors()[0];
   const auto is_cyclic = [](const Split& split) { return split.rule == SplitRule::kCyclic; };
   if (!out.mosaic() && std::ranges::any_of(whole.layout().splits(), is_cyclic)) {
-    return add(stored,
-               View({whole}, Mosaic::whole(whole.shape())));  // Regions need no list of its ranges.
+    return add(stored, View({whole}, Mosaic::whole(whole.shape())),
+               scales);  // Regions need no list of its ranges.
   }
   const ShardFinder finder(stored);
   const DType dtype = out.dtype();
+  const auto reads_for = [&](const auto&... wanted) {
+    std::vector<Read> reads = plan_reads(stored, finder, wanted...);
+    for (Read& read : reads) read.scales = scales;
+    return reads;
+  };
   std::vector<Upload> uploads;
   if (out.mosaic()) {
     for_each_local_box(out, [&](const DTensor& tensor, std::size_t c, const Region& box) {
       const Region staged = box.to_dense();
-      const auto plan = [&](bool dense) {
-        return plan_reads(stored, finder, dense ? staged : box, dtype);
-      };
+      const auto plan = [&](bool dense) { return reads_for(dense ? staged : box, dtype); };
       add_box(tensor, c, copy_of(box.reversed().to_dense().reversed(), dtype, dtype), plan,
               uploads);
     });
@@ -89,10 +94,12 @@ void Loader::add(const StoredTensor& stored, const View& out) {
     const Portion held{whole.layout().shard_ranges(whole.shape(), whole.position(c)), dtype,
                        form.strides};
     const Portion staged = Portion::dense(held.ranges, dtype);
-    const auto plan = [&](bool dense) { return plan_reads(stored, finder, dense ? staged : held); };
+    const auto plan = [&](bool dense) { return reads_for(dense ? staged : held); };
     add_box(whole, c, copies_between(staged, held)[0], plan, uploads);
   }
   add_uploads(std::move(uploads));
+  if (scales) scale_bytes_ += scales->bytes();
+  if (scale_bytes_ > kBatchBytes) flush();
 }
 
 void Loader::finish() {
@@ -135,7 +142,7 @@ void Loader::flush() {
   }
   staging.seal();
   batch_.clear();
-  batch_bytes_ = 0;
+  batch_bytes_ = scale_bytes_ = 0;
   turn_ = 1 - turn_;
 }
 

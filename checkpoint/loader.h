@@ -23,7 +23,9 @@ class Loader {
   /// What filling `out` writes in this process.
   static std::int64_t bytes_of(const View& out);
 
-  void add(const StoredTensor& stored, const View& out);
+  /// `scales` is null unless the tensor is to be dequantised.
+  void add(const StoredTensor& stored, const View& out,
+           const std::shared_ptr<const Scales>& scales);
   void finish();
 
  private:
@@ -55,6 +57,7 @@ class Loader {
   std::size_t turn_ = 0;
   std::vector<Part> batch_;
   std::int64_t batch_bytes_ = 0;
+  std::int64_t scale_bytes_ = 0;  // Of those that pending reads may keep alive.
 };
 
 }  // namespace shardmesh::checkpoint

@@ -14,6 +14,7 @@
 #include "shardmesh/checkpoint/reader.h"
 #include "shardmesh/checkpoint/replacement.h"
 #include "shardmesh/checkpoint/safetensors.h"
+#include "shardmesh/checkpoint/scales.h"
 #include "shardmesh/checkpoint/writer.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
@@ -39,25 +40,38 @@ std::vector<std::size_t> all_files(const Catalog& catalog) {
   return files;
 }
 
+/// Refuses a cast that cannot be made, before anything is written.
+DType checked_dtype(std::string_view operation, const Catalog& from, const StoredTensor& tensor,
+                    std::optional<DType> wanted) {
+  const DType dtype = dtype_under(operation, from, tensor, wanted);
+  find_scaling(operation, from, tensor, dtype);
+  return dtype;
+}
+
 /// Writes all the files of `to`, whose tensors `from` has, through one buffer.
-void transcribe(std::string_view label, const Catalog& from, Catalog& to,
-                const CheckpointOptions& options) {
+void transcribe(std::string_view operation, std::string_view label, const Catalog& from,
+                Catalog& to, const CheckpointOptions& options) {
   const std::vector<std::size_t> files = all_files(to);
   Progress progress(label, bytes_in_files(to, files), options);
   Reader reader(from, [&](std::int64_t /*bytes*/) { progress.advance(0); });
   const auto buffer = allocate_pageable(kBatchBytes);
+  const StoredTensor* source = nullptr;
+  std::optional<ShardFinder> finder;
+  std::shared_ptr<const Scales> scales;
   const auto fetch = [&](std::span<Window> batch, std::int64_t /*buffer_bytes*/) {
-    std::optional<ShardFinder> finder;
-    const StoredTensor* source = nullptr;
     for (Window& window : batch) {
       const StoredTensor& tensor = to.tensors[window.tensor];
       if (source == nullptr || source->name != tensor.name) {
         source = from.find(tensor.name);
         finder.emplace(*source);
+        const auto scaling = find_scaling(operation, from, *source, tensor.dtype);
+        scales = scaling ? std::make_shared<const Scales>(from, *source, *scaling) : nullptr;
       }
       const Portion shard = Portion::dense(tensor.ranges(window.shard), tensor.dtype);
       char* const place = buffer.get() + window.place;
-      reader.add_window(plan_reads(*source, *finder, shard), window.bytes, place);
+      std::vector<Read> reads = plan_reads(*source, *finder, shard);
+      for (Read& read : reads) read.scales = scales;
+      reader.add_window(reads, window.bytes, place);
       window.data = place;
     }
     reader.flush();
@@ -69,12 +83,13 @@ void transcribe(std::string_view label, const Catalog& from, Catalog& to,
 Catalog merged(const Catalog& from, std::optional<DType> dtype, std::int64_t max_file_bytes) {
   Catalog to{.format = Format::kSafetensors, .files = {{}}};
   std::int64_t filled = 0;
-  for (const StoredTensor& source : from.tensors) {
+  for (const auto& entry : shapes_under("export", from, dtype)) {
+    const StoredTensor& source = *from.find(entry.first);
     if (source.dtype == DType::kComplex128) {
       fail("export: tensor {} is complex128, which safetensors lacks; save it as pairs of float64",
            quote(source.name));
     }
-    const DType cast = cast_dtype("export", source.dtype, dtype);
+    const DType cast = checked_dtype("export", from, source, dtype);
     const std::int64_t bytes = num_elements(source.shape) * size_of(cast);
     if (filled > 0 && bytes > max_file_bytes - filled) {
       to.files.emplace_back();
@@ -95,7 +110,7 @@ void write_merged(const Folder& folder, const Catalog& from, Catalog& to,
   for (std::size_t f = 0; f < names.size(); ++f)
     to.files[f].name = draft_name(names[f], generation);
   try {
-    transcribe("Exporting", from, to, options);
+    transcribe("export", "Exporting", from, to, options);
     for (std::size_t f = 0; f < names.size(); ++f) {
       folder.rename(to.files[f].name, names[f]);
       to.files[f].name = names[f];
@@ -198,17 +213,18 @@ void reshard_checkpoint(const std::string& path, const std::string& directory, c
       placements.emplace(mesh, Placement(std::vector<Slot>(mesh.num_positions())));
     }
     std::vector<Placed> placed;
-    for (const auto& [name, layout] : rules.apply(kOperation, from.shapes())) {
+    for (const auto& [name, layout] :
+         rules.apply(kOperation, shapes_under(kOperation, from, options.dtype))) {
       const StoredTensor& source = *from.find(name);
       layout.check_shape(fmt::format("{}: tensor {}", kOperation, quote(name)), source.shape);
-      placed.push_back({name, cast_dtype(kOperation, source.dtype, options.dtype), source.shape,
+      placed.push_back({name, checked_dtype(kOperation, from, source, options.dtype), source.shape,
                         layout, placements.at(layout.mesh())});
     }
     if (placed.empty()) fail("{}: the rules keep no tensor; check their patterns", kOperation);
     Draft draft(placed);
     Replacement replacement(directory);
     draft.place_in(directory, replacement.generation());
-    transcribe("Resharding", from, draft.catalog, options);
+    transcribe(kOperation, "Resharding", from, draft.catalog, options);
     replacement.commit(draft.catalog, [] {});
   });
 }

@@ -10,6 +10,7 @@
 #include "shardmesh/checkpoint/checksum.h"
 #include "shardmesh/checkpoint/error.h"
 #include "shardmesh/checkpoint/path.h"
+#include "shardmesh/checkpoint/scales.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
 #include "shardmesh/plan/lattice.h"
@@ -49,6 +50,27 @@ std::vector<Range> needed_runs(const std::vector<std::vector<BoxOp>>& parts) {
     runs.back().stop = std::max(runs.back().stop, row.stop);
   }
   return runs;
+}
+
+/// Widens what the copies need of a chunk of codes that starts at element `first` of the read's
+/// shard. Returns the values, which the copies then read instead.
+const char* dequantise(const Read& read, std::int64_t first, const char* codes,
+                       std::vector<std::vector<BoxOp>>& parts) {
+  constexpr std::int64_t kWide = sizeof(float);
+  thread_local std::vector<float> values(kChunkBytes);
+  const ShardRanges ranges = read.tensor->ranges(read.shard);
+  for (const Range run : needed_runs(parts)) {
+    read.scales->widen(ranges, {first + run.start, first + run.stop}, codes + run.start,
+                       &values[run.start]);
+  }
+  for (std::vector<BoxOp>& copies : parts) {
+    for (BoxOp& copy : copies) {
+      copy.from = DType::kFloat32;
+      copy.sources[0].address.offset *= kWide;
+      for (std::int64_t& stride : copy.sources[0].strides) stride *= kWide;
+    }
+  }
+  return reinterpret_cast<const char*>(values.data());
 }
 
 /// The first tensor whose bytes a file of `size` lacks, or else `fallback`.
@@ -113,7 +135,7 @@ void Reader::add_window(std::span<const Read> reads, Range window, char* to) {
   for (const Read& read : reads) {
     std::vector<BoxOp> parts;
     append_window(read.copy, CopyEnd::kDestination, window, parts);
-    for (BoxOp& part : parts) add({read.tensor, read.shard, std::move(part), to});
+    for (BoxOp& part : parts) add({read.tensor, read.shard, std::move(part), to, read.scales});
   }
 }
 
@@ -224,9 +246,11 @@ std::int64_t Reader::run(const Task& task) const {
         file.read({start + run.start, start + run.stop}, buffer + run.start);
       }
     }
+    const bool scaled = !task.reads.empty() && task.reads[0].scales;
+    const char* source = scaled ? dequantise(task.reads[0], chunk.start, buffer, parts) : buffer;
     for (std::size_t r = 0; r < parts.size(); ++r) {
       for (const BoxOp& part : parts[r]) done += num_elements(part.extent) * size_of(part.to);
-      if (!parts[r].empty()) copy_on_host(std::exchange(parts[r], {}), buffer, task.reads[r].to);
+      if (!parts[r].empty()) copy_on_host(std::exchange(parts[r], {}), source, task.reads[r].to);
     }
   }
   return done;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -11,12 +12,16 @@
 
 namespace shardmesh::checkpoint {
 
+class Scales;
+
 /// A copy whose source is a stored shard.
 struct Read {
   const StoredTensor* tensor;
   std::size_t shard;
   BoxOp copy;
   char* to = nullptr;  ///< In host memory.
+  /// If set, the codes are multiplied by them first. All reads of a tensor have the same.
+  std::shared_ptr<const Scales> scales;
 };
 
 /// The reads that fill a portion, with `to` unset.

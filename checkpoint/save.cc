@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardmesh/checkpoint/checkpoint.h"
+#include "shardmesh/checkpoint/companions.h"
 #include "shardmesh/checkpoint/copies.h"
 #include "shardmesh/checkpoint/draft.h"
 #include "shardmesh/checkpoint/index.h"
@@ -45,10 +46,14 @@ Team team_for(const NamedTensors& tensors, const CheckpointOptions& options) {
 
 Draft draft_for(const Session& session, const NamedTensors& tensors,
                 const CheckpointOptions& options) {
+  Catalog given;
+  for (const auto& [name, tensor] : tensors) given.tensors.push_back({name, tensor.dtype()});
   std::vector<Placed> placed;
   for (const auto& [name, tensor] : tensors) {
     check_tensor_name(kOperation, name);
-    placed.push_back({name, cast_dtype(kOperation, tensor.dtype(), options.dtype), tensor.shape(),
+    const StoredTensor& entry = given.tensors[placed.size()];
+    const DType cast = dtype_under(kOperation, given, entry, options.dtype);
+    placed.push_back({name, has_scales(given, entry) ? entry.dtype : cast, tensor.shape(),
                       tensor.layout(),
                       session.bind(kOperation, tensor.layout().mesh())->placement});
   }
