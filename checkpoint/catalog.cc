@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardmesh/checkpoint/error.h"
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/checkpoint/safetensors.h"
 #include "shardmesh/core/fail.h"
@@ -46,6 +47,13 @@ const StoredTensor* Catalog::find(std::string_view name) const {
   const auto found = std::partition_point(tensors.begin(), tensors.end(),
                                           [&](const StoredTensor& t) { return t.name < name; });
   return found != tensors.end() && found->name == name ? &*found : nullptr;
+}
+
+void Catalog::check_readable(const StoredTensor& tensor) const {
+  if (!tensor.foreign) return;
+  fail<CheckpointError>("cannot use {}: tensor {}: {}; the others can be read if a rule skips it",
+                        quote_path(path_of(tensor.shards[0].file)), quote(tensor.name),
+                        tensor.foreign->problem);
 }
 
 std::map<std::string, Dims> Catalog::shapes() const {

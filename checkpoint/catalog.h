@@ -26,6 +26,13 @@ struct StoredShard {
   std::vector<std::uint32_t> checksums;  ///< By chunk.
 };
 
+/// A tensor of a plain file that can be listed but not read.
+struct Foreign {
+  std::string dtype;  ///< As the file has it.
+  std::int64_t bytes;
+  std::string problem;
+};
+
 struct StoredTensor {
   std::string name;
   DType dtype = DType::kUInt8;
@@ -33,6 +40,7 @@ struct StoredTensor {
   std::string layout;
   std::vector<Pieces> grid;         ///< By dimension.
   std::vector<StoredShard> shards;  ///< One for each choice of pieces, in row-major order.
+  std::optional<Foreign> foreign;   ///< If set, `dtype` means nothing.
 
   /// In one shard.
   static StoredTensor whole(std::string name, DType dtype, Dims shape, StoredShard shard);
@@ -68,6 +76,8 @@ struct Catalog {
   std::string path_of(std::size_t file) const;
   /// Null if there is none.
   const StoredTensor* find(std::string_view name) const;
+  /// Throws CheckpointError for a foreign tensor.
+  void check_readable(const StoredTensor& tensor) const;
   std::map<std::string, Dims> shapes() const;
   void sort_tensors();
 };

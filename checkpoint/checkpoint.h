@@ -74,6 +74,10 @@ struct CheckpointInfo {
     DType dtype;
     std::string layout;  ///< That it was saved from, for people to read; may be empty.
     std::int64_t num_shards;
+    /// That of `dtype`. For a tensor that cannot be read it is the file's own, and `dtype` is
+    /// uint8.
+    std::string dtype_name;
+    std::int64_t bytes = 0;
   };
   struct File {
     std::string name;

@@ -148,6 +148,7 @@ std::optional<Scaling> find_scaling(std::string_view operation, const Catalog& c
         "codes",
         operation, quote(tensor.name), name(dtype), quote(scales.name), reason, name(tensor.dtype));
   };
+  catalog.check_readable(scales);
   if (size_of(dtype) == 1) refuse("that dtype is no wider");
   if (found.size() > 1 || scales.name.ends_with(kSuffixes[2]) ||
       scales.name.ends_with(kSuffixes[3])) {
@@ -161,7 +162,7 @@ std::optional<Scaling> find_scaling(std::string_view operation, const Catalog& c
   Scaling scaling{&scales, block.value_or(Dims())};
   const bool are_exponents = scales.dtype == DType::kUInt8 && !scaling.block.empty() &&
                              scaling.block.back() == std::min(kMicroBlock, tensor.shape.back());
-  if (!is_float(scales.dtype) && !are_exponents) {
+  if (!is_float(scales.dtype) && scales.dtype != DType::kFloat8E8M0FNU && !are_exponents) {
     refuse(fmt::format("the scales are {}, and not MXFP8's exponents", name(scales.dtype)));
   }
   return scaling;

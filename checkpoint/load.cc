@@ -26,7 +26,10 @@ std::string subject(std::string_view name) {
 
 const StoredTensor& find_tensor(const Catalog& catalog, const std::string& path,
                                 const std::string& name) {
-  if (const StoredTensor* found = catalog.find(name)) return *found;
+  if (const StoredTensor* found = catalog.find(name)) {
+    catalog.check_readable(*found);
+    return *found;
+  }
   std::vector<std::string> names;
   names.reserve(catalog.tensors.size());
   for (const StoredTensor& tensor : catalog.tensors) names.push_back(tensor.name);
@@ -114,7 +117,8 @@ NamedViews allocate(const Catalog& catalog, const std::string& path, const Named
     const StoredTensor& stored = find_tensor(catalog, path, name);
     const DType dtype = dtype_under(kOperation, catalog, stored, options.dtype);
     layout.check_shape(subject(name), stored.shape);
-    check_reducible(subject(name), dtype, layout.partial().reduction);
+    if (!layout.partial().axes.empty())
+      check_reducible(subject(name), dtype, layout.partial().reduction);
     tensors.emplace_hint(tensors.end(), name,
                          device.empty(stored.shape, dtype, layout, options.streams));
   }

@@ -43,6 +43,7 @@ std::vector<std::size_t> all_files(const Catalog& catalog) {
 /// Refuses a cast that cannot be made, before anything is written.
 DType checked_dtype(std::string_view operation, const Catalog& from, const StoredTensor& tensor,
                     std::optional<DType> wanted) {
+  from.check_readable(tensor);
   const DType dtype = dtype_under(operation, from, tensor, wanted);
   find_scaling(operation, from, tensor, dtype);
   return dtype;
@@ -187,7 +188,13 @@ CheckpointInfo inspect_checkpoint(const std::string& path) {
                                                                  : "huggingface",
                         catalog.has_checksums()};
     for (const StoredTensor& t : catalog.tensors) {
-      info.tensors[t.name] = {t.shape, t.dtype, t.layout, std::ssize(t.shards)};
+      info.tensors[t.name] = {
+          t.shape,
+          t.dtype,
+          t.layout,
+          std::ssize(t.shards),
+          t.foreign ? t.foreign->dtype : std::string(name(t.dtype)),
+          t.foreign ? t.foreign->bytes : num_elements(t.shape) * size_of(t.dtype)};
     }
     for (const StoredFile& file : catalog.files) info.files.push_back({file.name, file.bytes});
     return info;

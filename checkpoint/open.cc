@@ -58,6 +58,7 @@ std::vector<StoredTensor> add_file(Catalog& catalog, const std::string& name) {
       tensors.push_back(StoredTensor::whole(std::move(entry.name), entry.dtype,
                                             std::move(entry.shape),
                                             {catalog.files.size(), start + entry.bytes.start}));
+      tensors.back().foreign = std::move(entry.foreign);
     }
     catalog.files.push_back({name, bytes, start, crc32c(head), stamp});
     catalog.identity = Hasher().add(catalog.identity).add(crc32c(head)).value();

@@ -13,23 +13,32 @@
 namespace shardmesh::checkpoint {
 namespace {
 
-/// By DType, up to complex64.
-constexpr std::array<std::string_view, kNumDTypes - 1> kDTypes = {
-    "BOOL", "I8",      "I16",     "I32", "I64",  "U8",  "U16", "U32",
-    "U64",  "F8_E4M3", "F8_E5M2", "F16", "BF16", "F32", "F64", "C64"};
-/// The format's other dtypes.
-constexpr std::array<std::string_view, 6> kUnsupported = {"F4",      "F6_E2M3",     "F6_E3M2",
-                                                          "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"};
+/// By DType. The format has no complex128.
+constexpr std::array<std::string_view, kNumDTypes> kDTypes = {
+    "BOOL", "I8",  "I16",     "I32",     "I64",         "U8",          "U16",
+    "U32",  "U64", "F8_E4M3", "F8_E5M2", "F16",         "BF16",        "F32",
+    "F64",  "C64", "F64",     "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F4"};
 
 /// In the metadata, they tell a checkpoint's file from one of whole tensors.
 constexpr std::string_view kMarkKey = "shardmesh";
 constexpr std::string_view kMarkValue = "shards";
 
-DType read_dtype(std::string_view text) {
-  if (std::find(kUnsupported.begin(), kUnsupported.end(), text) != kUnsupported.end()) {
-    fail("shardmesh has no dtype for {}; store the tensor's bytes as U8", text);
+/// Sets the dtype and counts the shape in its elements. Returns why it cannot, if so.
+std::string take_dtype(std::string_view text, Header::Entry& entry) {
+  const auto* found = std::ranges::find(kDTypes, text);
+  if (text.starts_with("F6_"))
+    return fmt::format("shardmesh has no dtype for {}; store its bytes as U8", quote(text));
+  if (found == kDTypes.end()) return fmt::format("unknown dtype {}", quote(text));
+  const auto dtype = static_cast<DType>(found - kDTypes.begin());
+  if (dtype == DType::kFloat4E2M1FNx2) {
+    if (entry.shape.empty() || entry.shape.back() % 2 != 0) {
+      return fmt::format("the rows of F4 of shape {} cut through a packed byte",
+                         to_string(entry.shape));
+    }
+    entry.shape.back() /= 2;
   }
-  return static_cast<DType>(choose("dtype", text, kDTypes));
+  entry.dtype = dtype;
+  return "";
 }
 
 /// Checks that it is null or an object of strings, and looks for the mark.
@@ -50,10 +59,18 @@ Header::Entry read_entry(const JsonValue& value) {
   if (std::ssize(value.key()) > limits::kTensorNameBytes) {
     fail("its name is longer than {} bytes", limits::kTensorNameBytes);
   }
-  Header::Entry entry{std::string(value.key()), read_dtype(value["dtype"].string()),
-                      value["shape"].counts()};
+  Header::Entry entry{std::string(value.key()), DType::kUInt8, value["shape"].counts()};
+  const std::string_view dtype = value["dtype"].string();
+  const std::string problem = take_dtype(dtype, entry);
   check_shape("shape", entry.shape, entry.dtype);
   const Dims ends = value["data_offsets"].counts();
+  if (!problem.empty()) {
+    if (ends.size() != 2 || ends[1] < ends[0])
+      fail("{}, and its data_offsets are no range", problem);
+    entry.bytes = {ends[0], ends[1]};
+    entry.foreign = {std::string(dtype), entry.bytes.size(), problem};
+    return entry;
+  }
   const std::int64_t bytes = num_elements(entry.shape) * size_of(entry.dtype);
   if (ends.size() != 2 || ends[1] - ends[0] != bytes) {
     fail("{} of shape {} takes {} bytes, which its data_offsets {} do not span", name(entry.dtype),
@@ -141,13 +158,14 @@ std::string write_header(const Header& header) {
                      header.holds_shards ? kMarkKey : "format",
                      header.holds_shards ? kMarkValue : "pt");
   for (const Header::Entry& entry : header.entries) {
-    const bool pairs = entry.dtype == DType::kComplex128;
     Dims shape = entry.shape;
-    if (pairs) shape.push_back(2);
-    out += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
-                       JsonText(entry.name).text(),
-                       kDTypes.at(static_cast<std::size_t>(pairs ? DType::kFloat64 : entry.dtype)),
-                       fmt::join(shape, ","), entry.bytes.start, entry.bytes.stop);
+    if (entry.dtype == DType::kComplex128) shape.push_back(2);
+    if (entry.dtype == DType::kFloat4E2M1FNx2)
+      (shape.empty() ? shape.emplace_back(1) : shape.back()) *= 2;
+    out +=
+        fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
+                    JsonText(entry.name).text(), kDTypes.at(static_cast<std::size_t>(entry.dtype)),
+                    fmt::join(shape, ","), entry.bytes.start, entry.bytes.stop);
   }
   out += '}';
   constexpr std::int64_t kAlignment = 64;  // For readers that map the file.

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "shardmesh/core/shape.h"
+#include "shardmesh/checkpoint/catalog.h"
 
 /// A safetensors file is the length of its header in 8 bytes, the header in JSON, and the data.
 namespace shardmesh::checkpoint {
@@ -20,6 +21,7 @@ struct Header {
     DType dtype;
     Dims shape;
     Range bytes;  ///< From the start of the data.
+    std::optional<Foreign> foreign;
   };
 
   std::vector<Entry> entries;  ///< In the order of their data, which has no gaps.
@@ -34,6 +36,7 @@ std::int64_t data_offset(std::string_view start, std::int64_t file_bytes);
 Header parse_header(std::string_view json, std::int64_t data_bytes);
 
 /// All that precedes the data. complex128, which safetensors lacks, becomes pairs of F64.
+/// A file's F4 counts values, so its last dimension is twice that of the tensor.
 std::string write_header(const Header& header);
 
 }  // namespace shardmesh::checkpoint

@@ -40,7 +40,8 @@ Scales::Scales(const Catalog& catalog, const StoredTensor& codes, Scaling scalin
   if (is_float(scaling.scales->dtype)) {
     values_ = read_whole<float>(catalog, *scaling.scales, DType::kFloat32);
   } else {
-    const auto exponents = read_whole<std::uint8_t>(catalog, *scaling.scales, DType::kUInt8);
+    const auto exponents =
+        read_whole<std::uint8_t>(catalog, *scaling.scales, scaling.scales->dtype);
     values_.resize(exponents.size());
     std::ranges::transform(exponents, values_.begin(), from_exponent);
   }

@@ -13,10 +13,6 @@
 namespace shardmesh::cli {
 namespace {
 
-std::int64_t bytes_of(const CheckpointInfo::Tensor& tensor) {
-  return num_elements(tensor.shape) * size_of(tensor.dtype);
-}
-
 /// Of all the files; a forged index could make the sum overflow.
 std::int64_t bytes_of(const CheckpointInfo& info) {
   std::int64_t total = 0;
@@ -58,10 +54,10 @@ std::vector<Row> tensor_rows(const CheckpointInfo& info, bool all) {
   std::map<Row, Group> groups;
   for (const auto& [key, tensor] : info.tensors) {
     Group& group =
-        groups[{all ? key : without_numbers(key), std::string(name(tensor.dtype)),
-                to_string(tensor.shape), std::to_string(tensor.num_shards), tensor.layout}];
+        groups[{all ? key : without_numbers(key), shown(tensor.dtype_name), to_string(tensor.shape),
+                std::to_string(tensor.num_shards), tensor.layout}];
     if (group.count++ == 0) group.first = key;
-    group.bytes += std::min(bytes_of(tensor), INT64_MAX - group.bytes);
+    group.bytes += std::min(tensor.bytes, INT64_MAX - group.bytes);
   }
   std::vector<Row> rows = {{"tensor", "count", "dtype", "shape", "bytes", "shards", "saved from"}};
   for (const auto& [key, group] : groups) {
@@ -81,9 +77,9 @@ JsonText::Members to_json(const CheckpointInfo& info) {
   for (const auto& [key, tensor] : info.tensors) {
     tensors.push_back(
         JsonText::object({{"name", key},
-                          {"dtype", name(tensor.dtype)},
+                          {"dtype", tensor.dtype_name},
                           {"shape", tensor.shape},
-                          {"bytes", bytes_of(tensor)},
+                          {"bytes", tensor.bytes},
                           {"shards", tensor.num_shards},
                           {"layout", tensor.layout.empty() ? JsonText() : tensor.layout}}));
   }

@@ -85,7 +85,7 @@ Generator constant(std::string_view operation, const Number& value, DType dtype)
 }
 
 Generator uniform(const Uniform& distribution, DType dtype) {
-  if (dtype == DType::kBool || is_complex(dtype)) {
+  if (dtype == DType::kBool || is_complex(dtype) || is_opaque(dtype)) {
     fail("random_uniform: {} has no range to draw from; use a real float or an integer dtype",
          name(dtype));
   }

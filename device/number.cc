@@ -47,6 +47,11 @@ Number::Pattern Number::pattern(std::string_view what, DType dtype) const {
     return element;
   };
   Pattern bytes{};
+  if (is_opaque(dtype)) {
+    if (dtype != DType::kFloat8E8M0FNU && real(what) == 0) return bytes;
+    fail("{} is {}, but {} is only moved, and {}; pack an array of it instead", what, to_string(),
+         name(dtype), dtype == DType::kFloat8E8M0FNU ? "has no zero" : "can be filled only with 0");
+  }
   visit_dtype(dtype, [&](auto element) {
     using Element = decltype(element);
     if constexpr (kIsFloat<Element>) {

@@ -80,7 +80,7 @@ py::dict inspect(py::handle source) {
   const py::object record = py::module_::import("shardmesh._checkpoint").attr("TensorInfo");
   py::dict result;
   for (const auto& [key, tensor] : info.tensors) {
-    result[py::str(key)] = record(to_tuple(tensor.shape), name(tensor.dtype));
+    result[py::str(key)] = record(to_tuple(tensor.shape), tensor.dtype_name);
   }
   return result;
 }

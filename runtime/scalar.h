@@ -195,7 +195,7 @@ SHARDMESH_INLINE void visit_float(DType dtype, Visit visit) {
   // clang-format on
 }
 
-/// Likewise, for any dtype.
+/// Likewise, for any dtype. An opaque one is bytes.
 template <class Visit>
 SHARDMESH_INLINE void visit_dtype(DType dtype, Visit visit) {
   // clang-format off
@@ -205,6 +205,12 @@ SHARDMESH_INLINE void visit_dtype(DType dtype, Visit visit) {
     case DType::kInt16: return visit(std::int16_t{});
     case DType::kInt32: return visit(std::int32_t{});
     case DType::kInt64: return visit(std::int64_t{});
+#ifndef __CUDA_ARCH__  // The kernel only copies these.
+    case DType::kFloat8E8M0FNU:
+    case DType::kFloat8E4M3FNUZ:
+    case DType::kFloat8E5M2FNUZ:
+    case DType::kFloat4E2M1FNx2:
+#endif
     case DType::kUInt8: return visit(std::uint8_t{});
     case DType::kUInt16: return visit(std::uint16_t{});
     case DType::kUInt32: return visit(std::uint32_t{});

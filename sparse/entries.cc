@@ -95,6 +95,7 @@ SparseTensor Entries::write(const Dims& shape, Memory memory, Device& device) co
 
 Tensor Entries::to_dense(std::string_view operation, const Dims& shape, Device& device) const {
   check_shape(operation, shape, dtype_);
+  check_reducible(operation, dtype_, Reduction::kSum);
   Tensor dense = zeros(shape, dtype_, on_host(), {}, device).component(0);
   visit_dtype(dtype_, [&](auto element) {
     using Element = decltype(element);

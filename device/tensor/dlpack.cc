@@ -40,13 +40,17 @@ constexpr std::uint64_t kReadOnlyFlag = 1;
 constexpr std::uint64_t kCopiedFlag = 2;
 
 /// By DType.
-constexpr std::array<std::uint8_t, kNumDTypes> kTypeCodes = {6,  0,  0, 0, 0, 1, 1, 1, 1,
-                                                             10, 12, 2, 4, 2, 2, 5, 5};
+constexpr std::array<std::uint8_t, kNumDTypes> kTypeCodes = {6, 0, 0, 0, 0, 1, 1,  1,  1,  10, 12,
+                                                             2, 4, 2, 2, 5, 5, 14, 11, 13, 17};
+
+std::uint16_t lanes_of(DType dtype) { return dtype == DType::kFloat4E2M1FNx2 ? 2 : 1; }
 
 DType dtype_of(const View& view) {
-  for (int t = 0; t < kNumDTypes && view.lanes == 1; ++t) {
+  for (int t = 0; t < kNumDTypes; ++t) {
     const auto dtype = static_cast<DType>(t);
-    if (kTypeCodes[t] == view.type_code && size_of(dtype) * 8 == view.bits) return dtype;
+    if (kTypeCodes[t] == view.type_code && lanes_of(dtype) == view.lanes &&
+        size_of(dtype) * 8 == std::int64_t{view.bits} * view.lanes)
+      return dtype;
   }
   fail(
       "DLPack: type code {} with {} bits and {} lanes is not a supported dtype; view the array as "
@@ -66,17 +70,18 @@ Memory memory_of(const View& view) {
 template <class Managed>
 struct Export {
   explicit Export(Tensor exported) : tensor(std::move(exported)) {
-    managed.view = {tensor.num_bytes() > 0 ? tensor.data() : nullptr,  // As DLPack asks.
+    managed.view = {
+        tensor.num_bytes() > 0 ? tensor.data() : nullptr,  // As DLPack asks.
 
-                    tensor.memory().is_gpu() ? kCuda : kCpu,
-                    tensor.memory().ordinal,
-                    static_cast<std::int32_t>(tensor.shape().size()),
-                    kTypeCodes.at(static_cast<std::size_t>(tensor.dtype())),
-                    static_cast<std::uint8_t>(size_of(tensor.dtype()) * 8),
-                    1,
-                    tensor.shape().data(),
-                    tensor.strides().data(),
-                    0};
+        tensor.memory().is_gpu() ? kCuda : kCpu,
+        tensor.memory().ordinal,
+        static_cast<std::int32_t>(tensor.shape().size()),
+        kTypeCodes.at(static_cast<std::size_t>(tensor.dtype())),
+        static_cast<std::uint8_t>(size_of(tensor.dtype()) * 8 / lanes_of(tensor.dtype())),
+        lanes_of(tensor.dtype()),
+        tensor.shape().data(),
+        tensor.strides().data(),
+        0};
     managed.context = this;
     managed.deleter = [](Managed* self) { delete static_cast<Export*>(self->context); };
   }

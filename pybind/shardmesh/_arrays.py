@@ -19,7 +19,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
         scalar: type[np.generic] = getattr(ml_dtypes, name)
         return np.dtype(scalar)
-    return np.dtype(name)
+    return np.dtype("uint8" if name == "float4_e2m1fn_x2" else name)  # NumPy has no packed dtype.
 
 
 def dtype_name(dtype: Any) -> str:
@@ -43,6 +43,8 @@ def as_plain_numpy(value: Any, operation: str) -> NDArray[Any]:
             f"{operation}: a {type(value).__name__} is already distributed; use relayout, or "
             "unpack it"
         )
+    if type(value).__module__ == "shardmesh._core" and type(value).__name__ == "View":
+        raise InvalidArgumentError(f"{operation}: a View is already distributed; use relayout")
     if isinstance(value, np.ma.MaskedArray):
         raise InvalidArgumentError(f"{operation}: a mask would be lost; pass array.filled(...)")
     try:

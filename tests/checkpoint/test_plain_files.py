@@ -213,14 +213,29 @@ def test_an_odd_but_valid_file_means_what_it_does_to_the_package(tmp_path, oddit
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bits"),
-    {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6, "F8_E8M0": 8, "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8}.items(),
+    ("dtype", "shape", "problem"),
+    [
+        ("F6_E2M3", [4], "shardmesh has no dtype for 'F6_E2M3'"),
+        ("F6_E3M2", [4], "shardmesh has no dtype for 'F6_E3M2'"),
+        ("F3_NEW", [8], "unknown dtype 'F3_NEW'"),
+        ("F4", [2, 3], r"the rows of F4 of shape \(2, 3\) cut through a packed byte"),
+    ],
 )
-def test_a_dtype_that_only_safetensors_has_is_not_called_unknown(tmp_path, dtype, bits):
-    (tmp_path / "new.safetensors").write_bytes(plain({"w": entry(0, bits, [8], dtype)}, bits))
-    assert f"tensor 'w': shardmesh has no dtype for {dtype};" in refusal(
-        tmp_path / "new.safetensors"
-    )
+def test_a_dtype_that_cannot_be_read_stops_only_its_tensor(tmp_path, cli, dtype, shape, problem):
+    path = tmp_path / "new.safetensors"
+    header = {"w": entry(0, 3, shape, dtype), "v": entry(3, 5, [2])}
+    path.write_bytes(plain(header, 0) + bytes([1, 2, 3, 4, 5]))
+    assert sm.inspect_checkpoint(path) == {"w": (tuple(shape), dtype), "v": ((2,), "uint8")}
+    assert cli.json("inspect", path)["tensors"][1]["bytes"] == 3
+    mesh = sm.Mesh("x=2")
+    sm.reshard_checkpoint(path, tmp_path / "rest", sm.Rules({"w": "skip", "*": ["x"]}, mesh))
+    assert_holds(tmp_path / "rest", {"v": np.uint8([4, 5])})
+    for read in (
+        lambda: sm.load(path, sm.Rules({"*": [...]}, mesh)),
+        lambda: sm.export_safetensors(path, tmp_path / "all.safetensors"),
+    ):
+        with pytest.raises(sm.CheckpointError, match=f"new.safetensors': tensor 'w': {problem}"):
+            read()
 
 
 @pytest.mark.parametrize(

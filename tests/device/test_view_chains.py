@@ -261,6 +261,7 @@ def test_an_index_out_of_range_is_an_index_error(call, reason):
         (lambda t: sm.roll(t, 1, 2), "no dimension 2"),
         (lambda t: sm.flip(t, (0, -2)), "given twice"),
         (lambda t: sm.plan(t.layout, t.layout), "give a shape and a dtype"),
+        (lambda t: sm.distribute(t[:], t.layout), "a View is already distributed"),
         (lambda t: sm.flip(t, -3), "no dimension -3"),
         (lambda t: sm.relayout(t[1:], layout("[match,_]")), "'match'"),
         (lambda t: sm.relayout(t[0], layout("[x,y]")), r"shape \(6,\) has rank 1"),
