@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <numeric>
 
 #include "shardmesh/collectives/communicator.h"
@@ -9,6 +10,7 @@
 #include "shardmesh/core/contains.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
+#include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"
 #include "shardmesh/device/exec/request.h"
 #include "shardmesh/device/tensor/aliases.h"
@@ -241,6 +243,32 @@ class Collective {
   std::optional<Layout> stacked_;  // That of the result, if the source is stacked.
 };
 
+/// Returns `run(tensor)`, which stacks it. Near the limit on the rank, a dimension of size 1 makes
+/// room.
+DTensor with_room(const DTensor& tensor, const std::function<DTensor(const DTensor&)>& run) {
+  const Layout& layout = tensor.layout();
+  std::int64_t d = 0;
+  while (d < layout.rank() && (tensor.shape()[d] != 1 || !layout.split(d).axes.empty())) ++d;
+  if (layout.rank() + 2 <= limits::kTensorRank || d == layout.rank()) return run(tensor);
+  const auto reformed = [](const DTensor& old, const auto& edit) {
+    Dims shape = old.shape();
+    std::vector<Split> splits = old.layout().splits();
+    edit(shape, 1);
+    edit(splits, Split());
+    return alias(old, shape,
+                 Layout(splits, old.layout().mesh(), old.layout().partial(), old.layout().type()),
+                 [&](std::size_t /*c*/, TensorForm& form) {
+                   edit(form.shape, 1);
+                   edit(form.strides, 1);
+                   return 0;
+                 });
+  };
+  const DTensor lower =
+      reformed(tensor, [&](auto& list, const auto&) { list.erase(list.begin() + d); });
+  return reformed(with_room(lower, run),
+                  [&](auto& list, const auto& entry) { list.insert(list.begin() + d, entry); });
+}
+
 /// `Device::synchronize`, but for failures of other groups, which are not a barrier's concern.
 void finish_work() {
   Worker::synchronize_all();
@@ -282,16 +310,20 @@ DTensor all_to_all(const DTensor& tensor, const Axes& axes, std::int64_t dim,
 
 DTensor broadcast(const DTensor& tensor, const Axes& axes, std::int64_t root,
                   const RelayoutOptions& options, Device& device) {
-  Collective collective("broadcast", tensor, axes);
-  collective.broadcast(root);
-  return collective.run(options, device);
+  return with_room(tensor, [&](const DTensor& source) {
+    Collective collective("broadcast", source, axes);
+    collective.broadcast(root);
+    return collective.run(options, device);
+  });
 }
 
 DTensor permute(const DTensor& tensor, const Axes& axes, const Dims& targets,
                 const RelayoutOptions& options, Device& device) {
-  Collective collective("permute", tensor, axes);
-  collective.permute(targets);
-  return collective.run(options, device);
+  return with_room(tensor, [&](const DTensor& source) {
+    Collective collective("permute", source, axes);
+    collective.permute(targets);
+    return collective.run(options, device);
+  });
 }
 
 // An all-gather of one byte from each device.

@@ -93,3 +93,14 @@ def test_a_nan_at_any_position_wins_a_minimum_or_maximum(mesh, op):
     operands = np.where(np.eye(8, 9), np.nan, np.arange(8)[:, None]).astype(np.float32)
     expected = [np.nan] * 8 + [0 if op == "min" else 7]
     np.testing.assert_array_equal(pending(mesh, list(operands), op).numpy(), expected)
+
+
+def test_components_of_the_highest_rank_are_broadcast_and_permuted():
+    layout = sm.Layout([None] * 32, sm.Mesh("x=2"))
+    tensor = sm.pack([np.full((1,) * 31 + (2,), k) for k in (3, 4)], layout)
+    for result, expected in [
+        (sm.broadcast(tensor, "x", 1), [4, 4]),
+        (sm.permute(tensor, "x", [1, 0]), [4, 3]),
+    ]:
+        assert (result.shape, result.layout) == (tensor.shape, layout)
+        assert [c.numpy().ravel().tolist() for c in sm.unpack(result)] == [[k, k] for k in expected]

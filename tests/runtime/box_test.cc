@@ -20,7 +20,8 @@ namespace {
 class Case {
  public:
   explicit Case(int seed) : random_(seed) {
-    from_ = to_ = static_cast<DType>(random_.between(0, kNumDTypes - 1));
+    // The opaque dtypes, which come after this one, have no arithmetic.
+    from_ = to_ = static_cast<DType>(random_.between(0, static_cast<int>(DType::kComplex128)));
     const std::int64_t kind = random_.between(0, 11);
     if (kind == 10) {
       add_sum_of_alike_sources();
