@@ -16,8 +16,8 @@ DEVICES = 8
 Work = Callable[[], object]
 
 
-def gpu_seconds(work: Work, calls: int = 10, repeats: int = 7) -> float:
-    """The median time of one call, between CUDA events around back-to-back calls."""
+def gpu_times(work: Work, calls: int = 10, repeats: int = 7) -> list[float]:
+    """The times of one call, in order, between CUDA events around back-to-back calls."""
     times = []
     for _ in range(repeats + 1):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -28,7 +28,11 @@ def gpu_seconds(work: Work, calls: int = 10, repeats: int = 7) -> float:
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) / 1e3 / calls)
-    return float(statistics.median(times[1:]))
+    return sorted(times[1:])
+
+
+def gpu_seconds(work: Work, calls: int = 10, repeats: int = 7) -> float:
+    return statistics.median(gpu_times(work, calls, repeats))
 
 
 def limit_seconds(bytes_read: int, bytes_written: int) -> float:

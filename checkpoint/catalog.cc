@@ -38,7 +38,7 @@ Dims StoredTensor::shard_shape(std::size_t shard) const {
 }
 
 std::int64_t StoredTensor::shard_bytes(std::size_t shard) const {
-  return num_elements(shard_shape(shard)) * size_of(dtype);
+  return num_elements(shard_shape(shard)) * size_of(dtype) / packing;
 }
 
 std::string Catalog::path_of(std::size_t file) const { return join_path(folder, files[file].name); }

@@ -41,6 +41,7 @@ struct StoredTensor {
   std::vector<Pieces> grid;         ///< By dimension.
   std::vector<StoredShard> shards;  ///< One for each choice of pieces, in row-major order.
   std::optional<Foreign> foreign;   ///< If set, `dtype` means nothing.
+  int packing = 1;  ///< The elements in a byte. Only the values of FP4 codes have 2.
 
   /// In one shard.
   static StoredTensor whole(std::string name, DType dtype, Dims shape, StoredShard shard);

@@ -9,6 +9,7 @@
 
 #include "shardmesh/checkpoint/error.h"
 #include "shardmesh/device/device.h"
+#include "shardmesh/device/quantized.h"
 #include "shardmesh/notation/rules.h"
 
 /// Sharded checkpoints in safetensors files; `docs/checkpoints.md` has the format and the
@@ -24,7 +25,7 @@ using NamedLayouts = std::map<std::string, Layout>;
 
 struct CheckpointOptions {
   /// Floating-point tensors are cast to it, and the others kept as they are. So are the scales of
-  /// quantised weights. Their float8 codes are dequantised, except by `save`, which keeps them.
+  /// quantised weights. Their codes are dequantised, except by `save`, which keeps them.
   std::optional<DType> dtype;
   Streams streams;
   /// Draws a bar if standard error is a terminal and the work takes a while.
@@ -54,12 +55,14 @@ void load_into(const std::string& path, const NamedTensors& outs,
 // The same for views. These are templates so that lists of DTensors in braces are not ambiguous.
 
 /// It first copies each view to the host memory of the processes that hold it, in equal parts.
+/// A Quantized is saved as its codes, and scales that are named after them.
 template <class = void>
 void save(const std::string& directory, const NamedViews& views,
           const CheckpointOptions& options = {}, Device& device = default_device());
 template <>
 void save<void>(const std::string&, const NamedViews&, const CheckpointOptions&, Device&);
-/// It reads only what the views' own elements need.
+/// It reads only what the views' own elements need. A Quantized takes stored codes and
+/// scales as they are, and quantises stored values.
 template <class = void>
 void load_into(const std::string& path, const NamedViews& outs,
                const CheckpointOptions& options = {});
@@ -110,5 +113,20 @@ inline constexpr std::int64_t kDefaultFileBytes = 5'000'000'000;
 void export_safetensors(const std::string& path, const std::string& destination,
                         const CheckpointOptions& options = {},
                         std::int64_t max_file_bytes = kDefaultFileBytes);
+
+struct QuantizedExport {
+  BlockShape block;
+  std::vector<std::string> quantized;  ///< The weights that are now codes and scales.
+  std::vector<std::string> kept;       ///< The other weights of two or more dimensions.
+};
+
+/// Writes a Hugging Face folder whose linear layers are quantised, as transformers loads them.
+/// `kind` must be "fp8". The default block is the largest of 128, 64, 32 and 16 that divides them
+/// all. The model's config.json must be beside the source's files, or else in `destination`; it is
+/// written with a `quantization_config`, and the tokenizer's files are copied.
+QuantizedExport export_quantized(const std::string& path, const std::string& destination,
+                                 std::string_view kind, const QuantizedOptions& quantized = {},
+                                 const CheckpointOptions& options = {},
+                                 std::int64_t max_file_bytes = kDefaultFileBytes);
 
 }  // namespace shardmesh

@@ -5,6 +5,7 @@
 #include "shardmesh/checkpoint/checkpoint.h"
 #include "shardmesh/checkpoint/loader.h"
 #include "shardmesh/checkpoint/path.h"
+#include "shardmesh/checkpoint/planes.h"
 #include "shardmesh/checkpoint/progress.h"
 #include "shardmesh/checkpoint/scales.h"
 #include "shardmesh/checkpoint/team.h"
@@ -26,7 +27,7 @@ std::string subject(std::string_view name) {
 
 const StoredTensor& find_tensor(const Catalog& catalog, const std::string& path,
                                 const std::string& name) {
-  if (const StoredTensor* found = catalog.find(name)) {
+  if (const StoredTensor* found = find_stored(catalog, name)) {
     catalog.check_readable(*found);
     return *found;
   }
@@ -45,16 +46,21 @@ const StoredTensor& find_tensor(const Catalog& catalog, const std::string& path,
 }
 
 /// A caller that asks for both widened codes and their scales would apply those again.
-void check_scales(const Catalog& catalog, const NamedViews& outs) {
+std::vector<Reading> readings_for(const Catalog& catalog, const NamedViews& outs) {
+  std::vector<Reading> readings;
   for (const auto& [name, out] : outs) {
-    const auto scaling = find_scaling(kOperation, catalog, *catalog.find(name), out.dtype());
-    if (scaling && outs.contains(scaling->scales->name)) {
+    const Reading& reading =
+        readings.emplace_back(reading_as(kOperation, catalog, name, out.dtype()));
+    if (!reading.scaling) continue;
+    for (const StoredTensor* scale : scales_of(catalog, *reading.stored)) {
+      if (!outs.contains(scale->name)) continue;
       fail(
           "{} is dequantised when it is read as {}, so {} no longer applies to it; leave that out, "
           "or keep the codes' dtype",
-          subject(name), shardmesh::name(out.dtype()), quote(scaling->scales->name));
+          subject(name), shardmesh::name(out.dtype()), quote(scale->name));
     }
   }
+  return readings;
 }
 
 /// `prepare` checks the request against the catalog, and gives the tensors to fill.
@@ -64,11 +70,12 @@ NamedViews load_with(const std::string& path, const std::vector<Mesh>& meshes,
   Team team(std::string(kOperation), meshes, 0, quote_path(path));
   Catalog catalog;
   NamedViews outs;
+  std::vector<Reading> readings;
   const std::string identity = team.broadcast([&] {
     check_path(kOperation, path);
     catalog = Catalog::open(path);
     outs = prepare(catalog);
-    check_scales(catalog, outs);
+    readings = readings_for(catalog, outs);
     return std::to_string(catalog.identity);
   });
 
@@ -90,12 +97,13 @@ NamedViews load_with(const std::string& path, const std::vector<Mesh>& meshes,
       team.keep_alive();
     };
     Loader loader(team.session(), catalog, queues, advance);
+    auto reading = readings.begin();
     for (const auto& [name, out] : outs) {
-      const StoredTensor& stored = *catalog.find(name);
-      const auto scaling = find_scaling(kOperation, catalog, stored, out.dtype());
-      const bool widens = scaling && Loader::bytes_of(out) > 0;
-      loader.add(stored, out,
-                 widens ? std::make_shared<const Scales>(catalog, stored, *scaling) : nullptr);
+      const auto& [stored, dtype, scaling] = *reading++;
+      if (Loader::bytes_of(out) == 0) continue;
+      const auto scales =
+          scaling ? std::make_shared<const Scales>(catalog, *stored, *scaling) : nullptr;
+      loader.add(scales ? scales->values() : *stored, out, scales);
     }
     loader.finish();
     return "";
@@ -114,15 +122,71 @@ NamedViews allocate(const Catalog& catalog, const std::string& path, const Named
                     const CheckpointOptions& options, Device& device) {
   NamedViews tensors;
   for (const auto& [name, layout] : layouts) {
-    const StoredTensor& stored = find_tensor(catalog, path, name);
-    const DType dtype = dtype_under(kOperation, catalog, stored, options.dtype);
-    layout.check_shape(subject(name), stored.shape);
+    find_tensor(catalog, path, name);
+    const Reading reading = reading_under(kOperation, catalog, name, options.dtype);
+    const DType dtype = reading.dtype;
+    layout.check_shape(subject(name), reading.shape());
     if (!layout.partial().axes.empty())
       check_reducible(subject(name), dtype, layout.partial().reduction);
     tensors.emplace_hint(tensors.end(), name,
-                         device.empty(stored.shape, dtype, layout, options.streams));
+                         device.empty(reading.shape(), dtype, layout, options.streams));
   }
   return tensors;
+}
+
+void check_destination(const Catalog& catalog, const std::string& path, const std::string& name,
+                       const View& out, const CheckpointOptions& options) {
+  const StoredTensor& stored = find_tensor(catalog, path, name);
+  const bool quantized = !out.quantized().empty();
+  if (!quantized && cast_dtype(kOperation, out.dtype(), options.dtype) != out.dtype() &&
+      codes_of(catalog, stored) == nullptr) {
+    fail("{} goes into {}, which is not the dtype given; leave dtype out", subject(name),
+         shardmesh::name(out.dtype()));
+  }
+  const Reading reading = reading_as(kOperation, catalog, name, out.dtype());
+  if (reading.shape() != out.shape()) {
+    fail("{} has shape {} in {}, but its destination has shape {}; make them equal", subject(name),
+         to_string(reading.shape()), quote_path(path), to_string(out.shape()));
+  }
+  if (!reading.scaling) check_castable(subject(name), stored.dtype, out.dtype());
+}
+
+void add_out(NamedViews& outs, const NamedViews& more) {
+  for (const auto& [name, out] : more) {
+    if (!outs.emplace(name, out).second)
+      fail("{} is read as part of a quantised tensor; leave it out", subject(name));
+  }
+}
+
+/// Fills quantised destinations that cannot be read into, a batch of stopovers at a time.
+void load_by_stopovers(const std::string& path, std::uint64_t identity, const NamedViews& outs,
+                       const CheckpointOptions& options) {
+  for (const std::vector<std::string>& batch : batches_of_stopovers(outs)) {
+    std::vector<Mesh> meshes;
+    std::vector<View> targets;
+    for (const std::string& name : batch)
+      meshes.push_back(targets.emplace_back(outs.at(name)).tensors()[0].layout().mesh());
+    std::vector<View> stopovers;
+    load_with(path, meshes, options, [&](const Catalog& catalog) {
+      if (catalog.identity != identity)
+        fail<CheckpointError>("{} was replaced while it was being read", quote_path(path));
+      NamedViews reads;
+      for (const std::string& name : batch) {
+        const View& stopover =
+            stopovers.emplace_back(stopover_for(catalog, name, outs.at(name), options.streams));
+        const Quantized* quantized = stopover.as_quantized();
+        add_out(reads, quantized != nullptr ? planes_to_load(catalog, name, *quantized)
+                                            : NamedViews{{name, stopover}});
+      }
+      return reads;
+    });
+    try {
+      default_device().relayout_into(stopovers, targets, {.streams = options.streams});
+    } catch (const BatchError& error) {
+      fail("{}: {}", subject(batch[error.tensors()[0]]), error.what());
+    }
+  }
+  Session::current()->synchronize();
 }
 
 }  // namespace
@@ -162,19 +226,21 @@ void load_into<void>(const std::string& path, const NamedViews& outs,
     for (const DTensor& tensor : ends.emplace_back(entry.second).tensors)
       meshes.push_back(tensor.layout().mesh());
   }
+  NamedViews indirect;
+  std::uint64_t identity = 0;
   load_with(path, meshes, options, [&](const Catalog& catalog) {
+    identity = catalog.identity;
+    NamedViews direct;
     for (const auto& [name, out] : outs) {
-      const StoredTensor& stored = find_tensor(catalog, path, name);
-      if (stored.shape != out.shape()) {
-        fail("{} has shape {} in {}, but its destination has shape {}; make them equal",
-             subject(name), to_string(stored.shape), quote_path(path), to_string(out.shape()));
+      check_destination(catalog, path, name, out, options);
+      if (out.quantized().empty()) {
+        add_out(direct, {{name, out}});
+      } else if (out.as_quantized() != nullptr &&
+                 !scales_of(catalog, *find_stored(catalog, name)).empty()) {
+        add_out(direct, planes_to_load(catalog, name, *out.as_quantized()));
+      } else {
+        indirect.emplace(name, out);
       }
-      if (cast_dtype(kOperation, out.dtype(), options.dtype) != out.dtype() &&
-          codes_of(catalog, stored) == nullptr) {
-        fail("{} goes into {}, which is not the dtype given; leave dtype out", subject(name),
-             shardmesh::name(out.dtype()));
-      }
-      check_castable(subject(name), stored.dtype, out.dtype());
     }
     try {
       check_destinations(kOperation, {}, ends);
@@ -185,8 +251,9 @@ void load_into<void>(const std::string& path, const NamedViews& outs,
       }
       fail("{} (in {})", error.what(), fmt::join(names, " and "));
     }
-    return outs;
+    return direct;
   });
+  if (!indirect.empty()) load_by_stopovers(path, identity, indirect, options);
 }
 
 }  // namespace shardmesh

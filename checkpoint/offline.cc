@@ -11,6 +11,7 @@
 #include "shardmesh/checkpoint/index.h"
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/checkpoint/progress.h"
+#include "shardmesh/checkpoint/quantizer.h"
 #include "shardmesh/checkpoint/reader.h"
 #include "shardmesh/checkpoint/replacement.h"
 #include "shardmesh/checkpoint/safetensors.h"
@@ -40,40 +41,35 @@ std::vector<std::size_t> all_files(const Catalog& catalog) {
   return files;
 }
 
-/// Refuses a cast that cannot be made, before anything is written.
-DType checked_dtype(std::string_view operation, const Catalog& from, const StoredTensor& tensor,
-                    std::optional<DType> wanted) {
-  from.check_readable(tensor);
-  const DType dtype = dtype_under(operation, from, tensor, wanted);
-  find_scaling(operation, from, tensor, dtype);
-  return dtype;
-}
-
 /// Writes all the files of `to`, whose tensors `from` has, through one buffer.
 void transcribe(std::string_view operation, std::string_view label, const Catalog& from,
-                Catalog& to, const CheckpointOptions& options) {
+                Catalog& to, const CheckpointOptions& options, Quantizer* quantizer = nullptr) {
   const std::vector<std::size_t> files = all_files(to);
   Progress progress(label, bytes_in_files(to, files), options);
   Reader reader(from, [&](std::int64_t /*bytes*/) { progress.advance(0); });
   const auto buffer = allocate_pageable(kBatchBytes);
+  const StoredTensor* current = nullptr;
   const StoredTensor* source = nullptr;
   std::optional<ShardFinder> finder;
   std::shared_ptr<const Scales> scales;
   const auto fetch = [&](std::span<Window> batch, std::int64_t /*buffer_bytes*/) {
     for (Window& window : batch) {
       const StoredTensor& tensor = to.tensors[window.tensor];
-      if (source == nullptr || source->name != tensor.name) {
-        source = from.find(tensor.name);
+      char* const place = buffer.get() + window.place;
+      window.data = place;
+      if (quantizer != nullptr && quantizer->fetch(tensor.name, window.bytes, place)) continue;
+      if (std::exchange(current, &tensor) != &tensor) {
+        const Reading reading = reading_as(operation, from, tensor.name, tensor.dtype);
+        scales = reading.scaling
+                     ? std::make_shared<const Scales>(from, *reading.stored, *reading.scaling)
+                     : nullptr;
+        source = scales ? &scales->values() : reading.stored;
         finder.emplace(*source);
-        const auto scaling = find_scaling(operation, from, *source, tensor.dtype);
-        scales = scaling ? std::make_shared<const Scales>(from, *source, *scaling) : nullptr;
       }
       const Portion shard = Portion::dense(tensor.ranges(window.shard), tensor.dtype);
-      char* const place = buffer.get() + window.place;
       std::vector<Read> reads = plan_reads(*source, *finder, shard);
       for (Read& read : reads) read.scales = scales;
       reader.add_window(reads, window.bytes, place);
-      window.data = place;
     }
     reader.flush();
   };
@@ -81,37 +77,48 @@ void transcribe(std::string_view operation, std::string_view label, const Catalo
 }
 
 /// The tensors whole, in as few unnamed files as keep their order.
-Catalog merged(const Catalog& from, std::optional<DType> dtype, std::int64_t max_file_bytes) {
+Catalog merged(const Catalog& from, std::optional<DType> dtype, std::int64_t max_file_bytes,
+               const Quantizer* quantizer) {
   Catalog to{.format = Format::kSafetensors, .files = {{}}};
   std::int64_t filled = 0;
   for (const auto& entry : shapes_under("export", from, dtype)) {
-    const StoredTensor& source = *from.find(entry.first);
-    if (source.dtype == DType::kComplex128) {
+    const std::string& name = entry.first;
+    const Reading reading = reading_under("export", from, name, dtype);
+    if (reading.dtype == DType::kComplex128) {
       fail("export: tensor {} is complex128, which safetensors lacks; save it as pairs of float64",
-           quote(source.name));
+           quote(name));
     }
-    const DType cast = checked_dtype("export", from, source, dtype);
-    const std::int64_t bytes = num_elements(source.shape) * size_of(cast);
+    // A weight and its scales stay in one file.
+    std::vector<StoredTensor> parts =
+        quantizer != nullptr ? quantizer->tensors_for(name) : std::vector<StoredTensor>();
+    if (parts.empty())
+      parts.push_back(StoredTensor::whole(name, reading.dtype, reading.shape(), {}));
+    std::int64_t bytes = 0;
+    for (const StoredTensor& part : parts) bytes += part.shard_bytes(0);
     if (filled > 0 && bytes > max_file_bytes - filled) {
       to.files.emplace_back();
       filled = 0;
     }
     filled += bytes;
-    to.tensors.push_back(
-        StoredTensor::whole(source.name, cast, source.shape, {to.files.size() - 1}));
+    for (StoredTensor& part : parts)
+      to.tensors.emplace_back(std::move(part)).shards[0].file = to.files.size() - 1;
   }
+  to.sort_tensors();
   return to;
 }
 
 /// Writes the files as drafts, and gives them their `names` only when all are complete.
 void write_merged(const Folder& folder, const Catalog& from, Catalog& to,
-                  const std::vector<std::string>& names, const CheckpointOptions& options) {
+                  const std::vector<std::string>& names, const CheckpointOptions& options,
+                  Quantizer* quantizer = nullptr) {
   const std::string generation = new_generation();
   to.folder = folder.path();
   for (std::size_t f = 0; f < names.size(); ++f)
     to.files[f].name = draft_name(names[f], generation);
   try {
-    transcribe("export", "Exporting", from, to, options);
+    transcribe("export", "Exporting", from, to, options, quantizer);
+    // Codes without their config would load as weights, while the reverse fails to load at all.
+    if (quantizer != nullptr) quantizer->write_model_files(folder, generation);
     for (std::size_t f = 0; f < names.size(); ++f) {
       folder.rename(to.files[f].name, names[f]);
       to.files[f].name = names[f];
@@ -131,6 +138,12 @@ void write_merged(const Folder& folder, const Catalog& from, Catalog& to,
   }
 }
 
+void check_export(const std::string& destination, std::int64_t max_file_bytes) {
+  check_path("export", destination);
+  if (max_file_bytes <= 0)
+    fail("export: max_file_bytes is {}; give a size above 0", max_file_bytes);
+}
+
 /// Whether an export to a folder could have made it. Variants such as "model.fp16..." are not.
 bool is_exported_name(const std::string& name) {
   const std::string digits = "[0-9][0-9][0-9][0-9][0-9]";
@@ -143,7 +156,7 @@ bool is_exported_name(const std::string& name) {
 }
 
 void export_folder(const Catalog& from, Catalog& to, const std::string& destination,
-                   const CheckpointOptions& options) {
+                   const CheckpointOptions& options, Quantizer* quantizer = nullptr) {
   Folder folder(destination);
   folder.lock();
   const std::vector<std::string> present = list_folder(destination);
@@ -166,7 +179,7 @@ void export_folder(const Catalog& from, Catalog& to, const std::string& destinat
   // The earlier index needs its files until it is replaced.
   if (std::any_of(names.begin(), names.end(), is_present)) names = numbered('-' + new_generation());
   if (names.size() == 1) names = {std::string(kLoneFileName)};
-  write_merged(folder, from, to, names, options);
+  write_merged(folder, from, to, names, options, quantizer);
 
   // Readers prefer a lone file to an index, so with several files this is the stroke that counts.
   folder.remove(names.size() == 1 ? kWeightMapName : kLoneFileName);
@@ -222,10 +235,10 @@ void reshard_checkpoint(const std::string& path, const std::string& directory, c
     std::vector<Placed> placed;
     for (const auto& [name, layout] :
          rules.apply(kOperation, shapes_under(kOperation, from, options.dtype))) {
-      const StoredTensor& source = *from.find(name);
-      layout.check_shape(fmt::format("{}: tensor {}", kOperation, quote(name)), source.shape);
-      placed.push_back({name, checked_dtype(kOperation, from, source, options.dtype), source.shape,
-                        layout, placements.at(layout.mesh())});
+      const Reading reading = reading_under(kOperation, from, name, options.dtype);
+      layout.check_shape(fmt::format("{}: tensor {}", kOperation, quote(name)), reading.shape());
+      placed.push_back(
+          {name, reading.dtype, reading.shape(), layout, placements.at(layout.mesh())});
     }
     if (placed.empty()) fail("{}: the rules keep no tensor; check their patterns", kOperation);
     Draft draft(placed);
@@ -239,17 +252,26 @@ void reshard_checkpoint(const std::string& path, const std::string& directory, c
 void export_safetensors(const std::string& path, const std::string& destination,
                         const CheckpointOptions& options, std::int64_t max_file_bytes) {
   constexpr std::string_view kOperation = "export";
-  check_path(kOperation, destination);
-  if (max_file_bytes <= 0) {
-    fail("{}: max_file_bytes is {}; give a size above 0", kOperation, max_file_bytes);
-  }
+  check_export(destination, max_file_bytes);
   const bool one_file = destination.ends_with(kSafetensorsSuffix);
   with_catalog(kOperation, path, [&](const Catalog& from) {
-    Catalog to = merged(from, options.dtype, one_file ? INT64_MAX : max_file_bytes);
+    Catalog to = merged(from, options.dtype, one_file ? INT64_MAX : max_file_bytes, nullptr);
     if (!one_file) return export_folder(from, to, destination, options);
     const std::size_t name = destination.rfind('/') + 1;
     const Folder folder(name == 0 ? "." : destination.substr(0, name));
     write_merged(folder, from, to, {destination.substr(name)}, options);
+  });
+}
+
+QuantizedExport export_quantized(const std::string& path, const std::string& destination,
+                                 std::string_view kind, const QuantizedOptions& quantized,
+                                 const CheckpointOptions& options, std::int64_t max_file_bytes) {
+  check_export(destination, max_file_bytes);
+  return with_catalog("export", path, [&](const Catalog& from) {
+    Quantizer quantizer(from, destination, kind, quantized);
+    Catalog to = merged(from, options.dtype, max_file_bytes, &quantizer);
+    export_folder(from, to, destination, options, &quantizer);
+    return quantizer.report();
   });
 }
 

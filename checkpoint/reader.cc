@@ -27,6 +27,11 @@ constexpr std::int64_t kShortestGap = 4096;
   fail<CheckpointError>("tensor {}: {}", quote(tensor.name), cause);
 }
 
+/// A copy counts a packed value as a byte of its source. This gives the real bytes.
+Range in_bytes(Range range, const StoredTensor& tensor) {
+  return {range.start / tensor.packing, ceil_div(range.stop, tensor.packing)};
+}
+
 /// The runs of source bytes that the copies need, in order.
 std::vector<Range> needed_runs(const std::vector<std::vector<BoxOp>>& parts) {
   std::vector<Range> rows;
@@ -57,11 +62,11 @@ std::vector<Range> needed_runs(const std::vector<std::vector<BoxOp>>& parts) {
 const char* dequantise(const Read& read, std::int64_t first, const char* codes,
                        std::vector<std::vector<BoxOp>>& parts) {
   constexpr std::int64_t kWide = sizeof(float);
-  thread_local std::vector<float> values(kChunkBytes);
+  thread_local std::vector<float> values(2 * kChunkBytes);
   const ShardRanges ranges = read.tensor->ranges(read.shard);
   for (const Range run : needed_runs(parts)) {
-    read.scales->widen(ranges, {first + run.start, first + run.stop}, codes + run.start,
-                       &values[run.start]);
+    read.scales->widen(ranges, {first + run.start, first + run.stop},
+                       codes + run.start / read.tensor->packing, &values[run.start]);
   }
   for (std::vector<BoxOp>& copies : parts) {
     for (BoxOp& copy : copies) {
@@ -126,6 +131,16 @@ std::vector<Read> plan_reads(const StoredTensor& tensor, const ShardFinder& find
   return reads;
 }
 
+void read_dense(const Catalog& catalog, const StoredTensor& tensor, const ShardRanges& ranges,
+                DType dtype, void* to) {
+  Reader reader(catalog, [](std::int64_t /*bytes*/) {});
+  for (Read& read : plan_reads(tensor, ShardFinder(tensor), Portion::dense(ranges, dtype))) {
+    read.to = static_cast<char*>(to);
+    reader.add(std::move(read));
+  }
+  reader.flush();
+}
+
 void Reader::add(Read read) {
   pending_.push_back(std::move(read));
   if (pending_.size() >= kMostPending) flush();
@@ -154,6 +169,7 @@ void Reader::flush() {
       const Range more = reach(last->copy, CopyEnd::kSource);
       wanted = {std::min(wanted.start, more.start), std::max(wanted.stop, more.stop)};
     }
+    wanted = in_bytes(wanted, *first->tensor);
     const std::int64_t start = wanted.start / kChunkBytes * kChunkBytes;
     for (std::int64_t at = start; at < wanted.stop; at += kTaskBytes) {
       tasks.push_back({first->tensor,
@@ -227,9 +243,10 @@ std::int64_t Reader::run(const Task& task) const {
   std::vector<std::vector<BoxOp>> parts(task.reads.size());
   for (std::int64_t at = task.bytes.start; at < task.bytes.stop; at += kChunkBytes) {
     const Range chunk{at, std::min(at + kChunkBytes, shard_bytes)};
+    const Range units{chunk.start * task.tensor->packing, chunk.stop * task.tensor->packing};
     bool wanted = task.reads.empty();
     for (std::size_t r = 0; r < parts.size(); ++r) {
-      append_window(task.reads[r].copy, CopyEnd::kSource, chunk, parts[r]);
+      append_window(task.reads[r].copy, CopyEnd::kSource, units, parts[r]);
       wanted |= !parts[r].empty();
     }
     if (!wanted) continue;
@@ -242,12 +259,13 @@ std::int64_t Reader::run(const Task& task) const {
                               quote_path(file.path()), start, start + chunk.size());
       }
     } else {
-      for (const Range run : needed_runs(parts)) {
+      for (const Range needed : needed_runs(parts)) {
+        const Range run = in_bytes(needed, *task.tensor);
         file.read({start + run.start, start + run.stop}, buffer + run.start);
       }
     }
     const bool scaled = !task.reads.empty() && task.reads[0].scales;
-    const char* source = scaled ? dequantise(task.reads[0], chunk.start, buffer, parts) : buffer;
+    const char* source = scaled ? dequantise(task.reads[0], units.start, buffer, parts) : buffer;
     for (std::size_t r = 0; r < parts.size(); ++r) {
       for (const BoxOp& part : parts[r]) done += num_elements(part.extent) * size_of(part.to);
       if (!parts[r].empty()) copy_on_host(std::exchange(parts[r], {}), source, task.reads[r].to);

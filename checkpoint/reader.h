@@ -69,4 +69,16 @@ class Reader {
   std::map<std::size_t, File> files_;
 };
 
+/// Fills `to` with `ranges` of a tensor, densely, as `dtype`.
+void read_dense(const Catalog& catalog, const StoredTensor& tensor, const ShardRanges& ranges,
+                DType dtype, void* to);
+
+template <class Element>
+std::vector<Element> read_whole(const Catalog& catalog, const StoredTensor& tensor, DType dtype) {
+  std::vector<Element> values(num_elements(tensor.shape));
+  read_dense(catalog, tensor, StoredTensor::whole("", dtype, tensor.shape, {}).ranges(0), dtype,
+             values.data());
+  return values;
+}
+
 }  // namespace shardmesh::checkpoint

@@ -8,6 +8,7 @@
 #include "shardmesh/checkpoint/draft.h"
 #include "shardmesh/checkpoint/index.h"
 #include "shardmesh/checkpoint/path.h"
+#include "shardmesh/checkpoint/planes.h"
 #include "shardmesh/checkpoint/progress.h"
 #include "shardmesh/checkpoint/replacement.h"
 #include "shardmesh/checkpoint/staging.h"
@@ -53,7 +54,7 @@ Draft draft_for(const Session& session, const NamedTensors& tensors,
     check_tensor_name(kOperation, name);
     const StoredTensor& entry = given.tensors[placed.size()];
     const DType cast = dtype_under(kOperation, given, entry, options.dtype);
-    placed.push_back({name, has_scales(given, entry) ? entry.dtype : cast, tensor.shape(),
+    placed.push_back({name, scales_of(given, entry).empty() ? cast : entry.dtype, tensor.shape(),
                       tensor.layout(),
                       session.bind(kOperation, tensor.layout().mesh())->placement});
   }
@@ -269,6 +270,15 @@ void save<void>(const std::string& directory, const NamedViews& views,
   std::vector<View> copied;
   std::vector<Layout> layouts;
   for (const auto& [name, view] : views) {
+    if (const Quantized* quantized = view.as_quantized()) {
+      for (auto& [stored, plane] : planes_to_save(name, *quantized, options.streams, device)) {
+        if ((stored != name && views.contains(stored)) || !tensors.emplace(stored, plane).second) {
+          fail("{}: the scales of {} are stored as {}, which is also given; rename one", kOperation,
+               quote(name), quote(stored));
+        }
+      }
+      continue;
+    }
     if (!view.mosaic()) {
       tensors.emplace_hint(tensors.end(), name, view.tensors()[0]);
       continue;

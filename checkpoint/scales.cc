@@ -6,36 +6,44 @@
 #include <numeric>
 
 #include "shardmesh/checkpoint/reader.h"
+#include "shardmesh/quantize/arithmetic.h"
 
 namespace shardmesh::checkpoint {
 namespace {
 
-template <class Element>
-std::vector<Element> read_whole(const Catalog& catalog, const StoredTensor& tensor, DType dtype) {
-  std::vector<Element> values(num_elements(tensor.shape));
-  Reader reader(catalog, [](std::int64_t /*bytes*/) {});
-  const ShardRanges all = StoredTensor::whole("", dtype, tensor.shape, {}).ranges(0);
-  for (Read& read : plan_reads(tensor, ShardFinder(tensor), Portion::dense(all, dtype))) {
-    read.to = reinterpret_cast<char*>(values.data());
-    reader.add(std::move(read));
-  }
-  reader.flush();
-  return values;
+/// Its bias is one more than usual, and what would be negative zero is its only NaN.
+float from_fnuz(std::uint8_t code, int mantissa_bits) {
+  if (code == 0x80) return std::numeric_limits<float>::quiet_NaN();
+  const int exponent = (code & 0x7f) >> mantissa_bits;
+  const int mantissa = code % (1 << mantissa_bits) + (exponent > 0 ? 1 << mantissa_bits : 0);
+  const int bias = 1 << (6 - mantissa_bits);
+  const float size =
+      std::ldexp(static_cast<float>(mantissa), std::max(exponent, 1) - bias - mantissa_bits);
+  return code > 0x80 ? -size : size;
 }
 
-float from_exponent(std::uint8_t code) {
-  constexpr int kBias = 127;
-  return code == UINT8_MAX ? std::numeric_limits<float>::quiet_NaN()
-                           : std::ldexp(1.0F, code - kBias);
+float value_of(std::uint8_t code, const StoredTensor& codes) {
+  if (codes.packing == 2) return quantize::from_e2m1(code);
+  if (codes.dtype == DType::kFloat8E4M3FNUZ) return from_fnuz(code, 3);
+  if (codes.dtype == DType::kFloat8E5M2FNUZ) return from_fnuz(code, 2);
+  return codes.dtype == DType::kFloat8E5M2 ? Float8E5M2{code}.widen() : Float8E4M3FN{code}.widen();
+}
+
+StoredTensor unpacked(StoredTensor codes) {
+  codes.packing = 2;
+  codes.shape.back() *= 2;
+  for (std::vector<Range>& piece : codes.grid.back()) {
+    for (Range& range : piece) range = {range.start * 2, range.stop * 2};
+  }
+  return codes;
 }
 
 }  // namespace
 
-Scales::Scales(const Catalog& catalog, const StoredTensor& codes, Scaling scaling)
-    : block_(std::move(scaling.block)) {
+Scales::Scales(const Catalog& catalog, const StoredTensor& codes, const Scaling& scaling)
+    : tensor_(scaling.packing == 2 ? unpacked(codes) : codes), blocks_(scaling.blocks) {
   Dims counts;
-  for (std::size_t d = 0; d < block_.size(); ++d)
-    counts.push_back(ceil_div(codes.shape[d], block_[d]));
+  for (const quantize::Ruler& ruler : blocks_) counts.push_back(ruler.num_blocks());
   strides_ = dense_strides(counts);
   if (is_float(scaling.scales->dtype)) {
     values_ = read_whole<float>(catalog, *scaling.scales, DType::kFloat32);
@@ -43,13 +51,17 @@ Scales::Scales(const Catalog& catalog, const StoredTensor& codes, Scaling scalin
     const auto exponents =
         read_whole<std::uint8_t>(catalog, *scaling.scales, scaling.scales->dtype);
     values_.resize(exponents.size());
-    std::ranges::transform(exponents, values_.begin(), from_exponent);
+    std::ranges::transform(exponents, values_.begin(), quantize::from_e8m0);
   }
-  std::array<std::uint8_t, 256> every{};
-  std::iota(every.begin(), every.end(), 0);
-  copy_on_host({copy_of(Region::run(0, 0, every.size()), codes.dtype, DType::kFloat32)},
-               reinterpret_cast<const char*>(every.data()),
-               reinterpret_cast<char*>(by_code_.data()));
+  if (scaling.global != nullptr) {
+    const auto globals = read_whole<float>(catalog, *scaling.global, DType::kFloat32);
+    for (std::size_t i = 0; i < values_.size(); ++i) {
+      const float global = globals[i / (values_.size() / globals.size())];
+      values_[i] = scaling.global_divides ? values_[i] / global : values_[i] * global;
+    }
+  }
+  for (std::size_t code = 0; code < by_code_.size(); ++code)
+    by_code_[code] = value_of(static_cast<std::uint8_t>(code), tensor_);
 }
 
 void Scales::widen(const ShardRanges& shard, Range elements, const char* codes,
@@ -67,13 +79,19 @@ void Scales::widen(const ShardRanges& shard, Range elements, const char* codes,
       const std::int64_t local = rest % stops[d].back();
       const auto stop = std::ranges::upper_bound(stops[d], local);
       const std::int64_t index = shard[d][stop - stops[d].begin()].stop - (*stop - local);
-      scale += index / block_[d] * strides_[d];
+      const std::int64_t block = blocks_[d].block_at(index);
+      scale += block * strides_[d];
       if (d + 1 == shard.size())
-        count = std::min({count, *stop - local, block_[d] - index % block_[d]});
+        count = std::min({count, *stop - local, blocks_[d].start_of(block + 1) - index});
     }
     const float factor = values_[scale];
-    for (at += count; count > 0; --count)
-      *values++ = by_code_[static_cast<std::uint8_t>(*codes++)] * factor;
+    const std::int64_t stop = at + count;
+    for (; tensor_.packing == 1 && at < stop; ++at)
+      *values++ = by_code_[static_cast<std::uint8_t>(codes[at - elements.start])] * factor;
+    for (; at < stop; ++at) {
+      const auto both = static_cast<std::uint8_t>(codes[at / 2 - elements.start / 2]);
+      *values++ = by_code_[both >> at % 2 * 4] * factor;
+    }
   }
 }
 

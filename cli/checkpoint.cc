@@ -147,10 +147,34 @@ void reshard_by_rules(const Arguments& arguments, const Console& console,
   reshard_checkpoint(arguments["IN"], arguments["OUT"], rules, options);
 }
 
+void quantize_model(const Arguments& arguments, const Console& console,
+                    const CheckpointOptions& options, std::int64_t max_file_bytes) {
+  QuantizedOptions quantized;
+  if (arguments.has("--recipe")) quantized.recipe = parse_scale_recipe(arguments["--recipe"]);
+  if (arguments.has("--block")) {
+    const Dims sides = shape_argument(arguments, "--block");
+    if (sides.empty() || sides.size() > 2)
+      throw UsageError("give --block one size, or two, as in 128x128");
+    quantized.block = {sides.front(), sides.back()};
+  }
+  const QuantizedExport report =
+      export_quantized(arguments["IN"], arguments["OUT"], arguments["--quantize"], quantized,
+                       options, max_file_bytes);
+  console.note(fmt::format("quantised {} of {} matrices, in blocks of {}x{}",
+                           report.quantized.size(), report.quantized.size() + report.kept.size(),
+                           report.block[0], report.block[1]));
+}
+
 ExitCode reshard(const Arguments& arguments, const Console& console) {
   const std::string& out = arguments["OUT"];
   const bool one_file = out.ends_with(".safetensors");
-  const bool merges = one_file || arguments.has("--merge");
+  const bool merges = one_file || arguments.has("--merge") || arguments.has("--quantize");
+  if (!arguments.has("--quantize") && (arguments.has("--block") || arguments.has("--recipe")))
+    throw UsageError("--block and --recipe are for --quantize");
+  if (arguments.has("--quantize") && (arguments.has("--rules") || arguments.has("--mesh")))
+    throw UsageError(
+        "--quantize writes whole tensors; leave out --rules and --mesh, and cut the result "
+        "afterwards");
   if (merges && (arguments.has("--rules") || arguments.has("--mesh"))) {
     throw UsageError(
         "plain safetensors hold whole tensors; leave out --rules and --mesh, or give a folder as "
@@ -164,11 +188,13 @@ ExitCode reshard(const Arguments& arguments, const Console& console) {
   }
   CheckpointOptions options;
   if (arguments.has("--dtype")) options.dtype = read_dtype(arguments["--dtype"]);
-  if (merges) {
-    export_safetensors(arguments["IN"], out, options,
-                       arguments.has("--max-file-size")
-                           ? bytes_argument(arguments, "--max-file-size")
-                           : kDefaultFileBytes);
+  const std::int64_t max_file_bytes = arguments.has("--max-file-size")
+                                          ? bytes_argument(arguments, "--max-file-size")
+                                          : kDefaultFileBytes;
+  if (arguments.has("--quantize")) {
+    quantize_model(arguments, console, options, max_file_bytes);
+  } else if (merges) {
+    export_safetensors(arguments["IN"], out, options, max_file_bytes);
   } else {
     reshard_by_rules(arguments, console, options);
   }
@@ -195,19 +221,23 @@ Command inspect_command() {
 }
 
 Command reshard_command() {
-  return {.name = "reshard",
-          .summary = "Cut a checkpoint for another mesh, or merge it into plain safetensors",
-          .parameters = {{"IN", "", "A saved folder, a safetensors file or a Hugging Face folder"},
-                         {"OUT", "", "A folder, or a .safetensors file to merge into"},
-                         {"--rules", "FILE", "A JSON object from name patterns to layouts"},
-                         {"--mesh", "MESH", "The mesh that the rules' layouts are on"},
-                         {"--merge", "", "Write whole tensors, as a Hugging Face folder"},
-                         {"--max-file-size", "SIZE", "The most data in a merged file (5GB)"},
-                         {"--dtype", "DTYPE", "Cast the floating-point tensors"}},
-          .examples = {"model.safetensors tp4 --mesh tp=4 --rules rules.json",
-                       "checkpoint merged.safetensors --dtype bf16",
-                       "checkpoint hub --merge --max-file-size 2GB"},
-          .run = reshard};
+  return {
+      .name = "reshard",
+      .summary = "Cut a checkpoint for another mesh, or merge it into plain safetensors",
+      .parameters = {{"IN", "", "A saved folder, a safetensors file or a Hugging Face folder"},
+                     {"OUT", "", "A folder, or a .safetensors file to merge into"},
+                     {"--rules", "FILE", "A JSON object from name patterns to layouts"},
+                     {"--mesh", "MESH", "The mesh that the rules' layouts are on"},
+                     {"--merge", "", "Write whole tensors, as a Hugging Face folder"},
+                     {"--max-file-size", "SIZE", "The most data in a merged file (5GB)"},
+                     {"--dtype", "DTYPE", "Cast the floating-point tensors"},
+                     {"--quantize", "FORMAT", "Write a Hugging Face folder with fp8 linear layers"},
+                     {"--block", "SHAPE", "The rows and columns that share a scale (128x128)"},
+                     {"--recipe", "NAME", "Whose scales to match: vllm, or transformers"}},
+      .examples = {"model.safetensors tp4 --mesh tp=4 --rules rules.json",
+                   "checkpoint merged.safetensors --dtype bf16",
+                   "checkpoint hub --merge --max-file-size 2GB", "llama llama-fp8 --quantize fp8"},
+      .run = reshard};
 }
 
 }  // namespace shardmesh::cli

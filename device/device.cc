@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/exec/borrowed.h"
+#include "shardmesh/device/exec/bound_conversion.h"
 #include "shardmesh/device/exec/own_gpus.h"
 #include "shardmesh/device/exec/plan_cache.h"
 #include "shardmesh/device/exec/run.h"
@@ -49,10 +51,11 @@ Device& default_device() {
 
 std::vector<DTensor> Device::run(std::string_view operation, std::span<const Request> requests,
                                  const RelayoutOptions& options) {
+  if (has_quantized(requests)) return convert(operation, requests, options);
   const std::shared_ptr<const Session> session = Session::current();
   const PlanCache::Query query{*session, operation, requests, options.plan,
                                may_pool_own_gpus(*session, requests, *resources_)};
-  std::shared_ptr<const Executable> executable = plans_->find(query);
+  std::shared_ptr<const Executable> executable = plans_->find<Executable>(query);
   std::shared_ptr<Executable> fresh;
   if (!executable) {
     executable = fresh = std::make_shared<Executable>(
@@ -76,6 +79,44 @@ std::vector<DTensor> Device::run(std::string_view operation, std::span<const Req
     return *binding;
   };
   shardmesh::run(*executable, std::ref(bind), *resources_, queues);
+  return results;
+}
+
+std::vector<DTensor> Device::convert(std::string_view operation, std::span<const Request> given,
+                                     const RelayoutOptions& options) {
+  const std::shared_ptr<const Session> session = Session::current();
+  std::vector<Request> requests(given.begin(), given.end());
+  std::vector<DTensor> results;
+  results.reserve(requests.size());  // The requests point at them.
+  for (std::size_t r = 0; r < requests.size(); ++r) {
+    Request& request = requests[r];
+    if (!request.allocates()) continue;
+    for_tensor(r, requests.size(), [&] {
+      request.layout.check_shape(operation, request.source.shape());
+      request.out = results.emplace_back(
+          empty(request.source.shape(), request.dtype, request.layout, options.streams));
+    });
+  }
+  const QuantizedBatch batch(requests);
+  PlanOptions key = options.plan;
+  key.label ^= batch.local_label();
+  const PlanCache::Query query{*session, operation, requests, key,
+                               may_pool_own_gpus(*session, requests, *resources_)};
+  std::shared_ptr<const Conversion> conversion = plans_->find<Conversion>(query);
+  std::shared_ptr<Conversion> fresh;
+  if (!conversion) {
+    conversion = fresh = std::make_shared<Conversion>(
+        session, std::string(operation), batch,
+        Executable::Options{options.plan, Pointers::kSameAlignment, query.pools_own_gpus});
+  }
+  const Queues queues(operation, options.streams, conversion->memories());
+  refuse_capture(operation, queues);
+  conversion->check_borrowed(requests);
+  Buffer::collect();
+  BoundConversion bound(*conversion, fresh.get(), batch, *resources_, queues);
+  if (fresh) plans_->insert(query, fresh);
+  bound.use(queues);
+  bound.run(queues);
   return results;
 }
 

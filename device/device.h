@@ -94,6 +94,10 @@ class Device {
   const std::shared_ptr<Resources>& resources() const { return resources_; }
 
  private:
+  /// `run`, where a request has a quantised end.
+  std::vector<DTensor> convert(std::string_view operation, std::span<const Request> given,
+                               const RelayoutOptions& options);
+
   std::shared_ptr<Resources> resources_;
   std::unique_ptr<PlanCache> plans_;
 };

@@ -1,5 +1,6 @@
 // The plans of views, which `device.h` declares.
 
+#include "shardmesh/core/fail.h"
 #include "shardmesh/device/cluster.h"
 #include "shardmesh/device/device.h"
 #include "shardmesh/device/exec/moves.h"
@@ -18,6 +19,8 @@ BoundEnd::Tensor describe(const Dims& shape, DType dtype, const Layout& layout) 
 }
 
 BoundEnd describe(const View& view) {
+  if (!view.quantized().empty())
+    fail("{}: it takes no quantised tensor; plan its codes and its scales", kOperation);
   BoundEnd end{.mosaic = view.mosaic().get()};
   for (const DTensor& t : view.tensors())
     end.tensors.push_back(describe(t.shape(), t.dtype(), t.layout()));

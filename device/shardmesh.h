@@ -10,6 +10,7 @@
 #include "shardmesh/device/device.h"
 #include "shardmesh/device/halo.h"
 #include "shardmesh/device/iterator.h"
+#include "shardmesh/device/quantized.h"
 #include "shardmesh/device/transfer.h"
 #include "shardmesh/device/views.h"
 

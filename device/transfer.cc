@@ -4,6 +4,7 @@
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/exec/borrowed.h"
+#include "shardmesh/device/exec/bound_conversion.h"
 #include "shardmesh/device/exec/own_gpus.h"
 #include "shardmesh/device/exec/run.h"
 #include "shardmesh/runtime/buffer.h"
@@ -19,9 +20,13 @@ struct Transfer::State {
   std::vector<View> sources;
   std::vector<View> destinations;
   std::shared_ptr<Resources> resources;
+  std::vector<Request> requests;
   std::unique_ptr<Executable> executable;
   std::optional<Binding> binding;
-  std::vector<Request> requests;
+  // In place of those two, if a tensor is quantised.
+  std::optional<QuantizedBatch> batch;
+  std::optional<Conversion> conversion;
+  std::optional<BoundConversion> bound;
   std::vector<Tether> tethers;  // Side by side, which is quicker than a visit to each buffer.
 
   LongMutex mutex;
@@ -51,16 +56,22 @@ Transfer::Transfer(Device& device, std::vector<View> sources, std::vector<View> 
     }
   };
   for (const Request& request : s.requests) {
-    std::ranges::for_each(request.source.tensors, add_tethers);
-    std::ranges::for_each(request.out.tensors, add_tethers);
+    request.source.for_each_stored(add_tethers);
+    request.out.for_each_stored(add_tethers);
   }
   const std::vector<Request>& requests = s.requests;
   const auto session = Session::current();
-  s.executable = std::make_unique<Executable>(
-      session, std::string(kOperation), requests,
-      Executable::Options{options, Pointers::kFixed,
-                          may_pool_own_gpus(*session, requests, *s.resources)});
+  const Executable::Options all{options, Pointers::kFixed,
+                                may_pool_own_gpus(*session, requests, *s.resources)};
   Buffer::collect();
+  if (has_quantized(requests)) {
+    const QuantizedBatch& batch = s.batch.emplace(requests);
+    Conversion& conversion = s.conversion.emplace(session, std::string(kOperation), batch, all);
+    s.bound.emplace(conversion, &conversion, batch, *s.resources,
+                    Queues(kOperation, {}, conversion.memories()));
+    return;
+  }
+  s.executable = std::make_unique<Executable>(session, std::string(kOperation), requests, all);
   s.executable->or_fail([&] {
     const Queues queues(kOperation, {}, s.executable->memories());
     std::vector<DTensor> results;
@@ -75,7 +86,8 @@ Transfer::~Transfer() = default;
 
 void Transfer::run(const Streams& streams) {
   State& s = *state_;
-  const std::vector<Memory>& memories = s.executable->memories();
+  const std::vector<Memory>& memories =
+      s.conversion ? s.conversion->memories() : s.executable->memories();
   Queues queues(kOperation, streams, memories);
   const std::lock_guard lock(s.mutex);
   const bool capturing = queues.capturing();
@@ -84,16 +96,26 @@ void Transfer::run(const Streams& streams) {
         "Transfer: only a transfer among GPUs that has already run once can be captured in a CUDA "
         "graph");
   }
-  if (!std::ranges::all_of(s.tethers, &Tether::holds)) check_borrowed(*s.executable, s.requests);
-  const auto bind = [&]() -> Binding& {
-    // A repeated run need not visit thousands of buffers to learn that nothing has changed.
+  if (!std::ranges::all_of(s.tethers, &Tether::holds)) {
+    s.conversion ? s.conversion->check_borrowed(s.requests)
+                 : check_borrowed(*s.executable, s.requests);
+  }
+  // A repeated run need not visit thousands of buffers to learn that nothing has changed.
+  const auto order = [&](const auto& memory) {
     if (capturing) {
-      s.binding->use(queues);
+      memory.use(queues);
     } else if (s.queues != queues || s.buffer_changes != Buffer::changes()) {
       s.buffer_changes = Buffer::changes();
-      s.binding->use(queues);
+      memory.use(queues);
       s.queues = queues;
     }
+  };
+  if (s.bound) {
+    order(*s.bound);
+    return s.bound->run(queues);
+  }
+  const auto bind = [&]() -> Binding& {
+    order(*s.binding);
     return *s.binding;
   };
   shardmesh::run(*s.executable, std::ref(bind), *s.resources, queues);
@@ -101,7 +123,7 @@ void Transfer::run(const Streams& streams) {
 
 std::int64_t Transfer::scratch_bytes() const {
   const std::lock_guard lock(state_->mutex);
-  return state_->binding->scratch_bytes();
+  return state_->bound ? state_->bound->scratch_bytes() : state_->binding->scratch_bytes();
 }
 
 }  // namespace shardmesh

@@ -3,14 +3,8 @@
 #include <algorithm>
 
 #include "shardmesh/generate/work.h"
+#include "shardmesh/runtime/cpu/clones.h"
 #include "shardmesh/runtime/cpu/thread_pool.h"
-
-// Clang cannot clone templates, and a clone is chosen before ThreadSanitizer has started.
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
-#define SHARDMESH_CLONES [[gnu::target_clones("avx2", "default")]]
-#else
-#define SHARDMESH_CLONES
-#endif
 
 namespace shardmesh {
 namespace {

@@ -56,8 +56,10 @@ void name_tensors(PlanOptions& options, std::vector<std::string> names) {
 
 void check_scratch(std::string_view operation, std::int64_t cap, std::int64_t least) {
   if (cap >= least) return;
-  fail("{}: max_scratch is {} bytes, too few to stage an element for each peer; give at least {}",
-       operation, cap, least);
+  throw TooLittleScratch(fmt::format("{}: max_scratch is {} bytes, too few to stage an element for "
+                                     "each peer; give at least {}",
+                                     operation, cap, least),
+                         least);
 }
 
 Plan::Plan(const std::vector<Move>& moves, const PlanOptions& options, std::string_view operation)

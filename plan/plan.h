@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "shardmesh/core/error.h"
 #include "shardmesh/plan/move.h"
 #include "shardmesh/plan/native.h"
 #include "shardmesh/plan/rounds.h"
@@ -89,7 +90,19 @@ class Plan {
   Rounds rounds_;
 };
 
-/// Throws InvalidArgument, naming `operation`, if `cap` is below `least`.
+class TooLittleScratch : public InvalidArgument {
+ public:
+  TooLittleScratch(const std::string& message, std::int64_t least)
+      : InvalidArgument(message), least_(least) {}
+
+  /// The cap that the message suggests.
+  std::int64_t least() const { return least_; }
+
+ private:
+  std::int64_t least_;
+};
+
+/// Throws TooLittleScratch, naming `operation`, if `cap` is below `least`.
 void check_scratch(std::string_view operation, std::int64_t cap, std::int64_t least);
 
 /// Plans one tensor. With `hosts`, as spread_over_hosts takes them, each device is a process.

@@ -2,6 +2,7 @@
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
+#include "shardmesh/device/quantized.h"
 #include "shardmesh/pybind/bindings.h"
 #include "shardmesh/pybind/number.h"
 
@@ -99,8 +100,13 @@ Number to_element(py::handle value, std::string_view what) {
   return number.cast<std::uint64_t>();
 }
 
+bool is_list(py::handle value) {
+  return py::isinstance<py::list>(value) || py::isinstance<py::tuple>(value);
+}
+
 View to_view(py::handle value, std::string_view what) {
   if (py::isinstance<DTensor>(value)) return value.cast<const DTensor&>();
+  if (py::isinstance<Quantized>(value)) return value.cast<const Quantized&>();
   if (!py::isinstance<View>(value))
     refuse_type(value, what, "a DTensor (see distribute and pack) or a View");
   return value.cast<const View&>();

@@ -13,6 +13,7 @@
 #include "shardmesh/device/options.h"
 #include "shardmesh/device/view.h"
 #include "shardmesh/pybind/gil.h"
+#include "shardmesh/quantize/format.h"
 
 /// What the binding files share. All of it needs the GIL unless it says otherwise.
 namespace shardmesh::python {
@@ -26,7 +27,8 @@ void bind_mesh(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_plan(py::module_& module);
 void bind_tensors(py::module_& module);
-void bind_views(py::module_& module);  // After `bind_tensors`.
+void bind_quantized(py::module_& module);
+void bind_views(py::module_& module);  // After `bind_tensors` and `bind_quantized`.
 void bind_operations(py::module_& module);
 void bind_collectives(py::module_& module);
 void bind_cluster(py::module_& module);
@@ -47,7 +49,9 @@ std::optional<Dims> to_optional_dims(py::handle values, std::string_view what);
 /// A name, or a NumPy, JAX or PyTorch dtype.
 DType to_dtype(py::handle value);
 std::optional<DType> to_optional_dtype(py::handle value);
-/// A View or a DTensor.
+/// Whether it is a list or a tuple.
+bool is_list(py::handle value);
+/// A View, a DTensor or a Quantized.
 View to_view(py::handle value, std::string_view what);
 /// One name, or several.
 std::vector<std::string> to_names(py::handle value, std::string_view what);
@@ -56,6 +60,9 @@ Streams to_streams(py::handle value);
 PlanOptions to_plan_options(py::handle max_scratch, bool native_collectives, bool fast_reductions);
 RelayoutOptions to_relayout_options(py::handle dtype, py::handle stream, py::handle max_scratch,
                                     bool native_collectives = true, bool fast_reductions = false);
+QuantizedOptions to_quantized_options(std::string_view operation, py::handle block,
+                                      bool power_of_two, const std::optional<std::string>& recipe,
+                                      py::handle precision, py::handle segments);
 [[noreturn]] void refuse_type(py::handle value, std::string_view what, std::string_view wanted);
 
 py::tuple to_tuple(const Dims& dims);

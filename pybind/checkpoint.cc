@@ -85,6 +85,21 @@ py::dict inspect(py::handle source) {
   return result;
 }
 
+std::vector<std::string> export_model(py::handle source, py::handle destination,
+                                      const std::string& format, py::handle block,
+                                      bool power_of_two, const std::optional<std::string>& recipe,
+                                      py::handle precision, py::handle dtype,
+                                      py::handle max_file_bytes, py::handle progress) {
+  const std::string from = to_path(source, "export_quantized: path");
+  const std::string to = to_path(destination, "export_quantized: destination");
+  const std::int64_t most = to_integer(max_file_bytes, "export_quantized: max_file_bytes");
+  const QuantizedOptions quantized =
+      to_quantized_options("export_quantized", block, power_of_two, recipe, precision, py::none());
+  const CheckpointOptions options = to_options(dtype, py::none(), progress);
+  return without_gil([&] { return export_quantized(from, to, format, quantized, options, most); })
+      .quantized;
+}
+
 void translate(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
@@ -139,6 +154,11 @@ void bind_checkpoint(py::module_& module) {
       "path"_a, "destination"_a, py::kw_only(), "dtype"_a = py::none(),
       "max_file_bytes"_a = kDefaultFileBytes, "progress"_a = true,
       "Merges a checkpoint into one .safetensors file, or into a Hugging Face folder.");
+  module.def("export_quantized", &export_model, "path"_a, "destination"_a, "format"_a,
+             py::kw_only(), "block"_a = py::none(), "power_of_two"_a = false,
+             "recipe"_a = py::none(), "precision"_a = "float32", "dtype"_a = py::none(),
+             "max_file_bytes"_a = kDefaultFileBytes, "progress"_a = true,
+             "Writes a Hugging Face folder with quantised linear layers, and returns their names.");
 }
 
 }  // namespace shardmesh::python

@@ -46,6 +46,7 @@ PYBIND11_MODULE(_core, module) {
   bind_mesh(module);
   bind_layout(module);
   bind_tensors(module);
+  bind_quantized(module);
   bind_views(module);
   bind_plan(module);
   bind_operations(module);

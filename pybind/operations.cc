@@ -24,6 +24,7 @@ View to_value<View>(py::handle value, std::string_view operation, const char* ro
   py::detail::make_caster<DTensor> caster;
   if (!value.is_none() && caster.load(value, false))
     return py::detail::cast_op<const DTensor&>(caster);
+  if (py::isinstance<Quantized>(value)) return value.cast<const Quantized&>();
   if (!py::isinstance<View>(value))
     refuse_type(value, fmt::format("{}: {}", operation, role), wanted);
   return value.cast<const View&>();
@@ -90,7 +91,8 @@ class Batch {
     }
   }
 
-  py::object restructure(std::vector<DTensor> results) const {
+  template <class Result>
+  py::object restructure(std::vector<Result> results) const {
     if (!keys_ && !is_list(given_)) return py::cast(std::move(results[0]));
     const py::list list = py::cast(std::move(results));
     if (!keys_)
@@ -104,10 +106,6 @@ class Batch {
   std::vector<View> tensors;
 
  private:
-  static bool is_list(py::handle v) {
-    return py::isinstance<py::list>(v) || py::isinstance<py::tuple>(v);
-  }
-
   std::string_view operation_;
   py::handle given_;
   py::object keys_;
@@ -133,6 +131,9 @@ py::object relayout_batch(py::handle tensors, py::handle layout, py::handle dtyp
       !out.is_none() && layout.is_none()
           ? std::vector<Layout>()
           : batch.match<Layout>(layout, "the layout", "a Layout", true);
+  if (out.is_none() && !options.dtype && std::ranges::any_of(batch.tensors, &View::as_quantized))
+    return batch.restructure(
+        batch.run([&] { return relayout_as_stored(batch.tensors, layouts, options); }));
   if (out.is_none()) {
     return batch.restructure(batch.run([&] { return relayout(batch.tensors, layouts, options); }));
   }
@@ -142,10 +143,12 @@ py::object relayout_batch(py::handle tensors, py::handle layout, py::handle dtyp
          batch.tensors.size(), layouts.size());
   }
   for (std::size_t t = 0; t < std::min(layouts.size(), outs.size()); ++t) {
-    if (outs[t].mosaic())
+    const Quantized* quantized = outs[t].as_quantized();
+    if (outs[t].mosaic() && quantized == nullptr)
       fail("relayout: out is a view, which has no layout; leave the layout out");
     const View& source = batch.tensors[t];
-    const Layout& actual = outs[t].tensors()[0].layout();
+    const Layout& actual =
+        quantized != nullptr ? quantized->layout() : outs[t].tensors()[0].layout();
     if ((source.mosaic() ? layouts[t] : layouts[t].resolve_matches(source.tensors()[0].layout())) !=
         actual) {
       fail("relayout: the layout is {}, but out has {}; leave the layout out, or make them equal",
@@ -158,7 +161,7 @@ py::object relayout_batch(py::handle tensors, py::handle layout, py::handle dtyp
 
 DTensor pack_arrays(py::handle arrays, const Layout& layout, py::handle shape, py::handle dtype,
                     py::handle stream) {
-  if (!py::isinstance<py::list>(arrays) && !py::isinstance<py::tuple>(arrays)) {
+  if (!is_list(arrays)) {
     refuse_type(arrays, "pack: components", "a list with an array for each local device");
   }
   const Streams streams = to_streams(stream);

@@ -1,6 +1,7 @@
 // View, the functions that make one, and Halo.
 
 #include "shardmesh/device/views.h"
+#include "shardmesh/device/quantized.h"
 
 #include <set>
 
@@ -11,10 +12,6 @@
 
 namespace shardmesh::python {
 namespace {
-
-bool is_list(py::handle value) {
-  return py::isinstance<py::list>(value) || py::isinstance<py::tuple>(value);
-}
 
 /// One integer, or several.
 Dims to_integers(py::handle value, std::string_view what) {
@@ -114,7 +111,7 @@ View flip_view(py::handle tensor, py::handle dim) {
 py::object transpose_either(py::handle tensor, py::handle order) {
   const View view = to_view(tensor, "transpose: the tensor");
   const Dims dims = order.is_none() ? Dims() : to_dims(order, "transpose: order");
-  if (py::isinstance<View>(tensor)) return py::cast(transpose(view, dims));
+  if (view.mosaic()) return py::cast(transpose(view, dims));
   return py::cast(transpose(view.tensors()[0], dims));
 }
 
@@ -172,11 +169,17 @@ void bind_views(py::module_& module) {
         return fmt::format("<View {} {} of {} tensor{}>", name(v.dtype()), to_string(v.shape()),
                            count, count == 1 ? "" : "s");
       });
-  for (const py::handle type : {py::type::handle_of<DTensor>(), py::type::handle_of<View>()}) {
+  for (const py::handle type : {py::type::handle_of<DTensor>(), py::type::handle_of<View>(),
+                                py::type::handle_of<Quantized>()}) {
     type.attr("__getitem__") =
         py::cpp_function(&get_item, py::name("__getitem__"), py::is_method(type));
     type.attr("__iter__") = py::none();  // Or Python would iterate by indexing.
   }
+
+  py::class_<Quantized>(py::type::of<Quantized>())
+      .def(
+          "numpy", [](const Quantized& q) { return view_numpy(q); },
+          "All of its values, as float32. Across processes, all of its mesh calls it.");
 
   module.def(
       "unfuse",

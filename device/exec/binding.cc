@@ -4,8 +4,24 @@
 
 namespace shardmesh {
 
+std::shared_ptr<Buffer> SharedScratch::block(Memory memory, std::size_t number, std::int64_t bytes,
+                                             const std::shared_ptr<Allocator>& allocator,
+                                             const Queues& queues) {
+  auto& [buffer, size] = blocks_[{memory, number}];
+  if (size < bytes) {
+    // Earlier bindings keep the old block, so it grows only once.
+    const std::int64_t grown =
+        buffer ? std::max(bytes, std::min(most_, kDefaultMaxScratch)) : bytes;
+    buffer = std::make_shared<Buffer>(memory, grown, allocator, queues[memory]);
+    bytes_ += size = grown;
+  }
+  return buffer;
+}
+
 Binding::Binding(const Executable& executable, std::span<const Request> requests,
-                 Resources& resources, const Queues& queues, std::vector<DTensor>& results) {
+                 Resources& resources, const Queues& queues, std::vector<DTensor>& results,
+                 SharedScratch* shared)
+    : shared_(shared) {
   bases_.reserve(executable.components().num_bases());
   bases_.push_back(nullptr);
   const auto add = [&](const DTensor& tensor, std::vector<Buffer*>& buffers) {
@@ -39,7 +55,10 @@ void Binding::stage(const Steps& steps, Resources& resources, const Queues& queu
 
 void* Binding::hold(Memory memory, std::int64_t bytes, const std::shared_ptr<Allocator>& allocator,
                     const Queues& queues) {
-  held_.push_back(std::make_unique<Buffer>(memory, bytes, allocator, queues[memory]));
+  const auto number = std::ranges::count(held_, memory, &Buffer::memory);
+  held_.push_back(shared_ != nullptr
+                      ? shared_->block(memory, number, bytes, allocator, queues)
+                      : std::make_shared<Buffer>(memory, bytes, allocator, queues[memory]));
   written_.push_back(held_.back().get());
   scratch_bytes_ += bytes;
   return held_.back()->data();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -15,12 +16,31 @@ namespace shardmesh {
 class Executable;
 class Steps;
 
+/// Staging memory for bindings that never run at once.
+class SharedScratch {
+ public:
+  /// No binding needs more than `most` bytes in one block.
+  explicit SharedScratch(std::int64_t most) : most_(most) {}
+
+  /// The block that a binding has as its `number`th in `memory`.
+  std::shared_ptr<Buffer> block(Memory memory, std::size_t number, std::int64_t bytes,
+                                const std::shared_ptr<Allocator>& allocator, const Queues& queues);
+  /// Of all blocks that it has given out.
+  std::int64_t bytes() const { return bytes_; }
+
+ private:
+  std::int64_t most_;
+  std::map<std::pair<Memory, std::size_t>, std::pair<std::shared_ptr<Buffer>, std::int64_t>>
+      blocks_;
+  std::int64_t bytes_ = 0;
+};
+
 /// The memory of a run: the base pointers, and the buffers behind them.
 class Binding {
  public:
   /// Allocates the results that are not given, and appends those to `results`.
   Binding(const Executable& executable, std::span<const Request> requests, Resources& resources,
-          const Queues& queues, std::vector<DTensor>& results);
+          const Queues& queues, std::vector<DTensor>& results, SharedScratch* shared = nullptr);
 
   /// Allocates the staging memory that `steps` need, unless it has enough already.
   void stage(const Steps& steps, Resources& resources, const Queues& queues);
@@ -46,7 +66,8 @@ class Binding {
   std::vector<void*> bases_;
   std::vector<Buffer*> read_;
   std::vector<Buffer*> written_;
-  std::vector<std::unique_ptr<Buffer>> held_;
+  SharedScratch* shared_;
+  std::vector<std::shared_ptr<Buffer>> held_;
   std::vector<std::span<char>> scratch_;  // By rank.
   std::int64_t scratch_bytes_ = 0;
 };

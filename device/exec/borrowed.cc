@@ -17,20 +17,27 @@ bool is_in_place(const DTensor& tensor) {
 }  // namespace
 
 void check_borrowed(const Executable& executable, std::span<const Request> requests) {
+  check_borrowed(executable.name(), executable.names().get(), &executable, requests);
+}
+
+void check_borrowed(std::string_view operation, const std::vector<std::string>* names,
+                    const Executable* first, std::span<const Request> requests) {
   for (std::size_t t = 0; t < requests.size(); ++t) {
     for (const End* end : {&requests[t].source, &requests[t].out}) {
-      if (!std::ranges::all_of(end->tensors, is_in_place)) {
-        const auto& names = executable.names();
+      bool in_place = true;
+      end->for_each_stored(
+          [&](const DTensor& tensor) { in_place = in_place && is_in_place(tensor); });
+      if (!in_place) {
         const std::string reason =
             fmt::format("the {} of {} has been freed or moved by its owner",
                         end == &requests[t].source ? "source" : "destination",
-                        names && t < names->size() ? (*names)[t]
-                        : requests.size() > 1      ? fmt::format("tensor {}", t)
-                                                   : "the tensor");
-        if (Communicator* peers = executable.communicator()) {
-          peers->decline(*executable.operation(), reason);
+                        names != nullptr && t < names->size() ? (*names)[t]
+                        : requests.size() > 1                 ? fmt::format("tensor {}", t)
+                                                              : "the tensor");
+        if (Communicator* peers = first != nullptr ? first->communicator() : nullptr) {
+          peers->decline(*first->operation(), reason);
         }
-        fail("{}: {}; {}", executable.name(), reason, Buffer::kBorrowAgain);
+        fail("{}: {}; {}", operation, reason, Buffer::kBorrowAgain);
       }
     }
   }

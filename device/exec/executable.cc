@@ -86,6 +86,8 @@ std::vector<Move> Executable::list_moves(std::span<const Request> requests) {
 }
 
 void Executable::add_moves(const Request& request, std::vector<Move>& moves) {
+  if (request.has_quantized())
+    fail("{}: it takes no quantised tensor; pass its codes or its scales", name_);
   const auto add = [&](const std::shared_ptr<const DTensorForm>& form, BoundEnd& end) {
     const auto bound = session_->bind(name_, form->layout.mesh());
     const Placement& placement = request.alone ? bound->own : bound->placement;

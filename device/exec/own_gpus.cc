@@ -37,9 +37,14 @@ bool may_pool_own_gpus(const Session& session, std::span<const Request> requests
                        const Resources& resources) {
   if (session.links() != nullptr || !session.settings().peer_access) return false;
   return std::ranges::all_of(requests, [&](const Request& request) {
-    return std::ranges::all_of(request.source.tensors, is_reachable) &&
-           std::ranges::all_of(request.out.tensors, is_reachable) &&
-           (!request.allocates() || resources.allocator == resources.built_in);
+    bool reachable = resources.allocator == resources.built_in ||
+                     !(request.allocates() || request.has_quantized());
+    const auto check = [&](const DTensor& tensor) {
+      reachable = reachable && is_reachable(tensor);
+    };
+    request.source.for_each_stored(check);
+    request.out.for_each_stored(check);
+    return reachable;
   });
 }
 

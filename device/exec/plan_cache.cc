@@ -17,10 +17,12 @@ bool are_equal(const std::shared_ptr<const T>& a, const std::shared_ptr<const T>
 
 PlanCache::Form::Form(const End& end) : mosaic(end.mosaic) {
   for (const DTensor& tensor : end.tensors) tensors.push_back(tensor.form());
+  for (const Quantized& tensor : end.quantized) formats.push_back(tensor.format());
 }
 
 bool PlanCache::Form::matches(const End& end) const {
   return are_equal(mosaic, end.mosaic) &&
+         std::ranges::equal(formats, end.quantized, {}, {}, &Quantized::format) &&
          std::ranges::equal(tensors, end.tensors, are_equal<DTensorForm>, {}, &DTensor::form);
 }
 
@@ -46,30 +48,32 @@ bool PlanCache::Item::matches(const Request& other) const {
          dtype == other.dtype;
 }
 
-std::shared_ptr<const Executable> PlanCache::find(const Query& query) {
+std::shared_ptr<const void> PlanCache::find_any(const Query& query) {
   const std::uint64_t hash = query.hash();
   const std::lock_guard lock(mutex_);
   if (const auto found = by_hash_.find(hash); found != by_hash_.end()) {
     const Entry& entry = *found->second;
-    if (&entry.executable->session() == &query.session && entry.operation == query.operation &&
+    if (entry.session == &query.session && entry.operation == query.operation &&
         entry.options == query.options && entry.pools_own_gpus == query.pools_own_gpus &&
         entry.settings == query.settings &&
         std::equal(entry.items.begin(), entry.items.end(), query.requests.begin(),
                    query.requests.end(), std::mem_fn(&Item::matches))) {
       ++hits_;
       by_age_.splice(by_age_.end(), by_age_, found->second);
-      return entry.executable;
+      return entry.compiled;
     }
   }
   ++misses_;
   return nullptr;
 }
 
-void PlanCache::insert(const Query& query, std::shared_ptr<const Executable> executable) {
-  Entry entry{query.hash(),         std::string(query.operation),
-              query.options,        query.pools_own_gpus,
-              query.settings,       {},
-              std::move(executable)};
+void PlanCache::insert_any(const Query& query, std::shared_ptr<const void> compiled,
+                           std::int64_t cost) {
+  Entry entry{query.hash(),       std::string(query.operation),
+              query.options,      query.pools_own_gpus,
+              query.settings,     {},
+              &query.session,     cost,
+              std::move(compiled)};
   for (const Request& r : query.requests) {
     entry.items.push_back({Form(r.source), Form(r.out), r.layout, r.dtype});
   }
@@ -78,7 +82,7 @@ void PlanCache::insert(const Query& query, std::shared_ptr<const Executable> exe
   if (const auto found = by_hash_.find(entry.hash); found != by_hash_.end()) {
     evict(found->second, evicted);
   }
-  bytes_ += entry.executable->cost();
+  bytes_ += cost;
   const auto added = by_age_.insert(by_age_.end(), std::move(entry));
   by_hash_[added->hash] = added;
   // The newest stays whatever its cost, so that a loop over one huge batch is planned once.
@@ -88,7 +92,7 @@ void PlanCache::insert(const Query& query, std::shared_ptr<const Executable> exe
 }
 
 void PlanCache::evict(std::list<Entry>::iterator entry, std::list<Entry>& evicted) {
-  bytes_ -= entry->executable->cost();
+  bytes_ -= entry->cost;
   by_hash_.erase(entry->hash);
   evicted.splice(evicted.end(), by_age_, entry);
 }

@@ -15,8 +15,6 @@
 
 namespace shardmesh {
 
-class Executable;
-
 /// Compiled plans, bounded in number and in memory; the least recently used go first. It keeps no
 /// tensor's memory alive. Threads may share it.
 class PlanCache {
@@ -35,9 +33,15 @@ class PlanCache {
   PlanCache(std::int64_t most_plans, std::int64_t most_bytes)
       : most_plans_(most_plans), most_bytes_(most_bytes) {}
 
-  /// Null on a miss.
-  std::shared_ptr<const Executable> find(const Query& query);
-  void insert(const Query& query, std::shared_ptr<const Executable> executable);
+  /// Null on a miss. `Compiled` is Conversion if a request has a quantised end, or else Executable.
+  template <class Compiled>
+  std::shared_ptr<const Compiled> find(const Query& query) {
+    return std::static_pointer_cast<const Compiled>(find_any(query));
+  }
+  template <class Compiled>
+  void insert(const Query& query, const std::shared_ptr<Compiled>& compiled) {
+    insert_any(query, compiled, compiled->cost());
+  }
   void clear();
   void add_stats(DeviceStats& stats) const;
 
@@ -49,6 +53,7 @@ class PlanCache {
 
     std::vector<std::shared_ptr<const DTensorForm>> tensors;
     std::shared_ptr<const Mosaic> mosaic;
+    std::vector<QuantizedFormat> formats;
   };
   struct Item {
     Form source;
@@ -65,8 +70,13 @@ class PlanCache {
     bool pools_own_gpus;
     std::uint32_t settings;
     std::vector<Item> items;
-    std::shared_ptr<const Executable> executable;
+    const Session* session;  ///< What is compiled keeps it alive.
+    std::int64_t cost;
+    std::shared_ptr<const void> compiled;
   };
+
+  std::shared_ptr<const void> find_any(const Query& query);
+  void insert_any(const Query& query, std::shared_ptr<const void> compiled, std::int64_t cost);
   void evict(std::list<Entry>::iterator entry, std::list<Entry>& evicted);
 
   std::int64_t most_plans_;

@@ -46,6 +46,9 @@ std::vector<Request> requests_for_destinations(std::string_view operation,
     const End& out = destinations[t];
     for_tensor(t, sources.size(), [&] {
       check_same_shape(operation, sources[t], out);
+      if (dtype && !out.quantized.empty())
+        fail("{}: dtype is {}, but the destination is quantised; leave dtype out", operation,
+             name(*dtype));
       if (dtype && *dtype != out.dtype()) {
         fail("{}: dtype is {}, but the destination holds {}; leave dtype out", operation,
              name(*dtype), name(out.dtype()));

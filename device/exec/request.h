@@ -19,6 +19,7 @@ struct Request {
   bool alone = false;
 
   bool allocates() const { return out.tensors.empty(); }
+  bool has_quantized() const { return !source.quantized.empty() || !out.quantized.empty(); }
 };
 
 /// For results in new memory. Throws InvalidArgument, naming `operation`.

@@ -76,6 +76,12 @@ std::vector<DTensor> unfuse(const DTensor& tensor, std::int64_t dim, const Dims&
   return parts;
 }
 
+DTensor alias_as(const DTensor& tensor, DType dtype) {
+  return {std::make_shared<const DTensorForm>(tensor.shape(), dtype, tensor.layout(),
+                                              tensor.form()->components),
+          {tensor.storage().begin(), tensor.storage().end()}};
+}
+
 Dims resolve_order(const Dims& shape, const Dims& order) {
   Dims reverse;
   for (std::int64_t d = std::ssize(shape); d-- > 0;) reverse.push_back(d);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <forward_list>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -75,8 +76,17 @@ class Checker {
   };
 
   void add(std::span<const End> ends, bool written) {
+    std::set<const DTensor*> planes;
     for (std::size_t e = 0; e < ends.size(); ++e) {
-      const auto& [tensors, mosaic] = ends[e];
+      const auto& [tensors, quantized, mosaic] = ends[e];
+      if (!quantized.empty()) {
+        // Blocks tie its values together, so it counts whole, and once for all of its views.
+        ends[e].for_each_stored([&](const DTensor& plane) {
+          if (num_elements(plane.shape()) > 0 && planes.insert(&plane).second)
+            uses_.push_back({&plane, nullptr, written, e});
+        });
+        continue;
+      }
       if (!mosaic) {
         if (num_elements(tensors[0].shape()) > 0)
           uses_.push_back({tensors.data(), nullptr, written, e});

@@ -6,6 +6,7 @@
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
+#include "shardmesh/device/quantized.h"
 #include "shardmesh/device/tensor/aliases.h"
 #include "shardmesh/plan/mosaic.h"
 
@@ -40,7 +41,10 @@ Patches take(const View& view, const std::vector<Regions>& dims, const Dims& str
 }
 
 View with(const View& view, Dims shape, Patches patches) {
-  return {{view.tensors().begin(), view.tensors().end()}, {std::move(shape), std::move(patches)}};
+  if (const auto all = view.quantized(); !all.empty())
+    return {std::vector(all.begin(), all.end()), {std::move(shape), std::move(patches)}};
+  return {std::vector(view.tensors().begin(), view.tensors().end()),
+          {std::move(shape), std::move(patches)}};
 }
 
 Regions resolve(const Slice& slice, std::int64_t size) {
@@ -85,6 +89,12 @@ View join(std::string_view operation, const std::vector<View>& parts, std::int64
   Dims shape = parts[0].shape();
   shape[dim] = 0;
   for (std::size_t p = 0; p < parts.size(); ++p) {
+    if (parts[p].quantized().empty() != parts[0].quantized().empty()) {
+      fail(
+          "{}: one of parts 0 and {} is quantised and the other is not; copy them as a batch of "
+          "two",
+          operation, p);
+    }
     if (parts[p].dtype() != parts[0].dtype()) {
       fail("{}: part {} has dtype {}, but part 0 has {}; relayout one with dtype first", operation,
            p, name(parts[p].dtype()), name(parts[0].dtype()));
@@ -93,6 +103,7 @@ View join(std::string_view operation, const std::vector<View>& parts, std::int64
     check_shape(operation, shape, parts[0].dtype());
   }
   std::vector<DTensor> tensors;
+  std::vector<Quantized> quantized;
   Patches patches;
   std::int64_t at = 0;
   for (const View& part : parts) {
@@ -103,8 +114,17 @@ View join(std::string_view operation, const std::vector<View>& parts, std::int64
       patches.emplace_back(std::move(patch)).tensor += tensors.size();
     }
     tensors.insert(tensors.end(), part.tensors().begin(), part.tensors().end());
+    quantized.insert(quantized.end(), part.quantized().begin(), part.quantized().end());
   }
+  if (!quantized.empty()) return {std::move(quantized), {std::move(shape), std::move(patches)}};
   return {std::move(tensors), {std::move(shape), std::move(patches)}};
+}
+
+std::vector<DTensor> codes_of(const std::vector<Quantized>& tensors) {
+  std::vector<DTensor> codes;
+  codes.reserve(tensors.size());
+  for (const Quantized& tensor : tensors) codes.push_back(tensor.codes());
+  return codes;
 }
 
 /// `free` is a dimension in which they may differ, or -1.
@@ -125,6 +145,23 @@ View::View(std::vector<DTensor> tensors, Mosaic mosaic)
     : first_(tensors.at(0)),
       all_(std::make_shared<const std::vector<DTensor>>(std::move(tensors))),
       mosaic_(std::make_shared<const Mosaic>(std::move(mosaic))) {}
+
+View::View(const Quantized& tensor) : View(std::vector{tensor}, Mosaic::whole(tensor.shape())) {
+  is_one_quantized_ = true;
+}
+
+View::View(std::vector<Quantized> tensors, Mosaic mosaic)
+    : View(codes_of(tensors), std::move(mosaic)) {
+  quantized_ = std::make_shared<const std::vector<Quantized>>(std::move(tensors));
+}
+
+std::span<const Quantized> View::quantized() const {
+  return quantized_ ? std::span(*quantized_) : std::span<const Quantized>();
+}
+
+const Quantized* View::as_quantized() const {
+  return is_one_quantized_ ? quantized_->data() : nullptr;
+}
 
 const Dims& View::shape() const { return mosaic_ ? mosaic_->shape() : first_.shape(); }
 

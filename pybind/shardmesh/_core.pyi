@@ -17,7 +17,9 @@ _Reduction: TypeAlias = Literal["sum", "avg", "min", "max", "prod"]
 _DType: TypeAlias = Any
 # A handle or a framework's stream, or a list with one for each GPU.
 _Stream: TypeAlias = Any
-_Viewed: TypeAlias = DTensor | View
+_Viewed: TypeAlias = DTensor | View | Quantized
+_Block: TypeAlias = Sequence[int] | str | None
+_Segments: TypeAlias = Sequence[Sequence[int] | None] | None
 _Tensors: TypeAlias = _Viewed | Sequence[_Viewed] | Mapping[Any, _Viewed]
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -243,6 +245,42 @@ class View:
     def dtype(self) -> str: ...
     def numpy(self) -> NDArray[Any]: ...
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]: ...
+    def __getitem__(self, key: _Index | tuple[_Index, ...], /) -> View: ...
+    __iter__: ClassVar[None]
+
+class Quantized:
+    def __init__(
+        self,
+        codes: DTensor,
+        scales: DTensor,
+        format: str,
+        *,
+        block: _Block = None,
+        global_scale: DTensor | None = None,
+        power_of_two: bool = False,
+        recipe: str | None = None,
+        precision: _DType = "float32",
+        segments: _Segments = None,
+    ) -> None: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def layout(self) -> Layout: ...
+    @property
+    def format(self) -> str: ...
+    @property
+    def block(self) -> tuple[int, int] | str: ...
+    @property
+    def recipe(self) -> str: ...
+    @property
+    def segments(self) -> tuple[tuple[int, ...], tuple[int, ...]]: ...
+    @property
+    def codes(self) -> DTensor: ...
+    @property
+    def scales(self) -> DTensor: ...
+    @property
+    def global_scale(self) -> DTensor | None: ...
+    def numpy(self) -> NDArray[Any]: ...
     def __getitem__(self, key: _Index | tuple[_Index, ...], /) -> View: ...
     __iter__: ClassVar[None]
 
@@ -497,7 +535,20 @@ def unfuse(tensor: DTensor, dim: int, sizes: _Shape | None = None) -> list[DTens
 @overload
 def transpose(tensor: DTensor, order: _Shape | None = None) -> DTensor: ...
 @overload
-def transpose(tensor: View, order: _Shape | None = None) -> View: ...
+def transpose(tensor: View | Quantized, order: _Shape | None = None) -> View: ...
+def empty_quantized(
+    shape: _Shape,
+    layout: Layout,
+    format: str,
+    *,
+    block: _Block = None,
+    scale_dtype: _DType = None,
+    power_of_two: bool = False,
+    recipe: str | None = None,
+    precision: _DType = "float32",
+    segments: _Segments = None,
+    stream: _Stream = None,
+) -> Quantized: ...
 def reshape(tensor: _Viewed, shape: int | _Shape) -> View: ...
 def concat(tensors: Sequence[_Viewed], dim: int = 0) -> View: ...
 def stack(tensors: Sequence[_Viewed], dim: int = 0) -> View: ...
@@ -519,6 +570,17 @@ def relayout(
     native_collectives: bool = True,
     fast_reductions: bool = False,
 ) -> PendingDTensor: ...
+@overload
+def relayout(  # type: ignore[overload-overlap]
+    tensor: Quantized,
+    layout: Layout,
+    *,
+    dtype: None = None,
+    stream: _Stream = None,
+    max_scratch: int | None = None,
+    native_collectives: bool = True,
+    fast_reductions: bool = False,
+) -> Quantized: ...
 @overload
 def relayout(
     tensor: _Viewed,
@@ -667,6 +729,19 @@ def verify_checkpoint(path: _Path, *, progress: _Progress = True) -> list[str]: 
 def reshard_checkpoint(
     path: _Path, directory: _Path, rules: Rules, *, dtype: _DType = None, progress: _Progress = True
 ) -> None: ...
+def export_quantized(
+    path: _Path,
+    destination: _Path,
+    format: str,
+    *,
+    block: _Block = None,
+    power_of_two: bool = False,
+    recipe: str | None = None,
+    precision: _DType = "float32",
+    dtype: _DType = None,
+    max_file_bytes: int = 5_000_000_000,
+    progress: _Progress = True,
+) -> list[str]: ...
 def export_safetensors(
     path: _Path,
     destination: _Path,

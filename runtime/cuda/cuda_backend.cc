@@ -102,6 +102,8 @@ class CudaBackend final : public Backend {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_of(queue)), "cudaMemcpyAsync");
   }
 
+  const Uploader& uploader() const { return uploader_; }
+
  private:
   int ordinal_;
   std::uint32_t fork_count_ = fork_count();
@@ -112,6 +114,11 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
+
+const Uploader& uploader_of(int ordinal) {
+  return static_cast<const CudaBackend&>(backend(Memory::gpu(ordinal))).uploader();
+}
+
 }  // namespace cuda
 
 std::unique_ptr<Backend> make_gpu_backend(int ordinal) {

@@ -25,6 +25,9 @@ class Uploader {
   std::shared_ptr<CachingAllocator> tables_ = std::make_shared<CachingAllocator>();
 };
 
+/// That of a GPU's backend.
+const Uploader& uploader_of(int ordinal);
+
 /// `Backend::compile`, for the GPU of `uploader`, which must outlive the program.
 std::unique_ptr<Program> compile_program(const Uploader& uploader, std::vector<BoxOp> ops,
                                          std::span<void* const> bases, Pointers pointers);

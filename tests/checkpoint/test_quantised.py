@@ -1,8 +1,9 @@
-"""Float8 weights and their scales under a cast. The values are worked out with NumPy."""
+"""Quantised weights and their scales under a cast. The values are worked out with NumPy."""
 
 import json
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 import reference as ref
@@ -33,6 +34,11 @@ def dequantised(codes, scales, block, dtype=BF16):
     places = np.ix_(*(np.arange(size) // b for size, b in zip(codes.shape, block, strict=True)))
     factors = scales.astype(np.float32).reshape(counts)[places]
     return (codes.astype(np.float32) * factors).astype(dtype)
+
+
+def unpacked(codes):
+    nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:-1], -1)
+    return nibbles.view(ml_dtypes.float4_e2m1fn)
 
 
 def write(folder, arrays):
@@ -120,9 +126,12 @@ MODEL = {
 ORDINARY = {
     name: MODEL[name].astype(BF16) for name in ("plain.weight", "plain.weight_scale", "lone")
 }
-WIDENED = {
-    name: array for name, array in MODEL.items() if name != "fp8.weight_scale_inv"
-} | ORDINARY
+WIDENED = {"fp8.input_scale": MODEL["fp8.input_scale"]} | ORDINARY
+WIDENED["fp4.weight"] = dequantised(
+    unpacked(MODEL["fp4.weight_packed"]),
+    MODEL["fp4.weight_scale"].astype(np.float32) / MODEL["fp4.weight_global_scale"],
+    (1, 16),
+)
 WIDENED["fp8.weight"] = dequantised(MODEL["fp8.weight"], MODEL["fp8.weight_scale_inv"], (128, 8))
 
 
@@ -183,3 +192,79 @@ def test_a_pair_that_cannot_be_interpreted_is_refused_by_name(scales, dtype, rea
         sm.export_safetensors(tmp_path, tmp_path / "out", dtype=dtype)
     assert not (tmp_path / "out").exists()
     assert read_whole(tmp_path).keys() == arrays.keys()
+
+
+def _fp4_codes(shape):
+    return np.random.default_rng(3).integers(0, 256, shape, np.uint8)
+
+
+def _fp4_file(kind, shape):
+    """The tensors of a file, and the weight that they stand for."""
+    codes = _fp4_codes((*shape[:-1], shape[-1] // 2))
+    block = (*[1] * (len(shape) - 1), 32 if kind == "mxfp4" else 16)
+    counts = (*shape[:-1], -(-shape[-1] // block[-1]))
+    if kind == "mxfp4":
+        exponents = _fp4_codes(counts) % 20 + 115
+        arrays = {"w.weight_packed": codes, "w.weight_scale": exponents}
+        return arrays, dequantised(unpacked(codes), 2.0 ** (exponents - 127.0), block)
+    scales, g = np.abs(codes_for(counts)), scales_for(shape[:-2])
+    wide, by_matrix = scales.astype(np.float32), g[..., None, None]
+    if kind == "modelopt":
+        arrays = {"w.weight": codes, "w.weight_scale": scales, "w.weight_scale_2": g}
+        return arrays, dequantised(unpacked(codes), wide * by_matrix, block)
+    arrays = {"w.weight_packed": codes, "w.weight_scale": scales, "w.weight_global_scale": g}
+    return arrays, dequantised(unpacked(codes), wide / by_matrix, block)
+
+
+@pytest.mark.parametrize("shape", [(9, 70), (2, 5, 64), (700, 1024)], ids=str)
+@pytest.mark.parametrize("kind", ["mxfp4", "modelopt", "compressed-tensors"])
+def test_widening_unpacks_fp4(kind, shape, tmp_path, device_type):
+    arrays, expected = _fp4_file(kind, shape)
+    write(tmp_path, arrays)
+    by_columns = [*[None] * (len(shape) - 1), "x"]
+    cut = sm.Rules({"*_2": [...], "*global*": [...], "*": by_columns}, sm.Mesh("x=3"))
+    sm.reshard_checkpoint(tmp_path, tmp_path / "cut", cut)
+    for seed, path in enumerate([tmp_path, tmp_path / "cut"] * 3):
+        rng = random.Random(seed)
+        layout = Side(rng, shape, "bfloat16", *draw_mesh(rng, device_type), None).layout
+        loaded = sm.load(path, {"w.weight": layout}, dtype="bfloat16")
+        assert_same_bits(loaded["w.weight"].numpy(), expected)
+    sm.export_safetensors(tmp_path / "cut", tmp_path / "wide", dtype="bfloat16")
+    assert_holds(tmp_path / "wide", {"w.weight": expected})
+
+
+def test_packed_codes_that_are_asked_for_by_their_own_name_stay_codes(tmp_path):
+    arrays, _ = _fp4_file("mxfp4", (4, 64))
+    loaded = sm.load(write(tmp_path, arrays), dict.fromkeys(arrays, TWO_ROWS), dtype="bfloat16")
+    for name, array in whole(loaded).items():
+        assert_same_bits(array, arrays[name])
+    with pytest.raises(sm.InvalidArgumentError, match=r"stored packed, as 'w\.weight_packed'"):
+        sm.load(tmp_path, {"w.weight": TWO_ROWS})
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"w.weight_scale_2": None}, "also needs a weight_scale_2"),
+        ({"w.weight_scale_2": scales_for((4,))}, "one float, or one for each matrix"),
+        ({"w.weight_global_scale": scales_for(())}, "also one global scale"),
+        ({"w.weight_scale": codes_for((4, 2))}, r"no known block gives shape \(4, 64\)"),
+        ({"w.weight_scale_edges": np.array([0, 1, 2, 3, 4, 0, 16, 8, 48, 64])}, "no block in"),
+    ],
+)
+def test_fp4_that_cannot_be_interpreted_is_refused_by_name(changes, reason, tmp_path):
+    arrays = _fp4_file("modelopt", (4, 64))[0] | changes
+    write(tmp_path, {name: array for name, array in arrays.items() if array is not None})
+    with pytest.raises(sm.InvalidArgumentError, match=f"tensor 'w.weight' to bfloat16.*{reason}"):
+        sm.load(tmp_path, WHOLE, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_widening_reads_every_fnuz_code(dtype, tmp_path):
+    codes = np.arange(256, dtype=np.uint8).view(ref.np_dtype(dtype)).reshape(4, 64)
+    arrays = {"weight": codes, "weight_scale": scales_for((4, 1))}
+    sm.save(tmp_path, {name: sm.distribute(array, TWO_ROWS) for name, array in arrays.items()})
+    expected = dequantised(codes, arrays["weight_scale"], (1, 64), np.float32)
+    loaded = whole(sm.load(tmp_path, WHOLE, dtype="float32"))
+    assert loaded.keys() == {"weight"}
+    np.testing.assert_array_equal(loaded["weight"], expected)

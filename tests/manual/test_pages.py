@@ -34,8 +34,8 @@ def test_every_snippet_is_one_that_these_tests_run():
     """A new kind of snippet on a page needs a test beside this one, and then its entry here."""
     tested = {
         "python": "README checkpoints concepts creation distributed faults frameworks "
-        "kernel-packages kernels links models porting-tensorflow python recipes sparse text-forms "
-        "views",
+        "kernel-packages kernels links models porting-tensorflow python quantized recipes sparse "
+        "text-forms views",
         "cpp": "cpp notations",
         "cmake": "cpp",
         "cuda": "kernel-packages",

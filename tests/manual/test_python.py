@@ -37,6 +37,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         "docs/models.md",
         "docs/porting-tensorflow.md",
         "docs/python.md",
+        "docs/quantized.md",
         "docs/recipes.md",
         "docs/sparse.md",
         "docs/text-forms.md",
