@@ -130,7 +130,7 @@ __device__ __forceinline__ void load_values(const Task& task, const Places& chun
 
 template <Method kMethod, Element kElement>
 __global__ __launch_bounds__(kThreads,
-                             kElement == Element::kFloat32 ? 2 : 3) void encode(Launch launch) {
+                             kElement >= Element::kFloat32 ? 2 : 3) void encode(Launch launch) {
   constexpr int kTeam = kMethod == Method::kWarps ? kWarp : kThreads;
   using Places = Chunks<kEncodeChunk, kTeam>;
   std::uint32_t group;
@@ -348,7 +348,7 @@ __device__ void decode_one(const Task& task, const Port* ports, std::int64_t row
   });
 }
 
-__global__ __launch_bounds__(kThreads) void work_any(Launch launch) {
+__global__ __launch_bounds__(kThreads, 2) void work_any(Launch launch) {
   std::uint32_t group;
   const TiledTask tiled = find_task(launch, group);
   const Task& task = tiled.task;

@@ -45,7 +45,7 @@ std::uint32_t bits_for(std::int64_t count) {
   return std::bit_width(static_cast<std::uint64_t>(count - 1));
 }
 
-/// Gives the tiles the shape that needs the fewest, and of those the widest.
+/// Gives the tiles the widest shape that needs about the fewest of them.
 void tile_freely(TiledTask& tiled, std::int64_t chunk, std::uint32_t least_bits) {
   const Task& task = tiled.task;
   std::int64_t fewest = INT64_MAX;
@@ -53,7 +53,7 @@ void tile_freely(TiledTask& tiled, std::int64_t chunk, std::uint32_t least_bits)
     const std::int64_t columns = chunk << bits;
     const std::int64_t count =
         ceil_div(task.columns, columns) * ceil_div(task.rows, kValuesPerTile / columns);
-    if (count > fewest + fewest / 16) continue;
+    if (count - count / 16 > fewest) continue;
     fewest = std::min(fewest, count);
     tiled.chunk_bits = bits;
     tiled.tile_columns = columns;
