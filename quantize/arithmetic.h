@@ -3,6 +3,7 @@
 // The formulas of the quantised formats, shared by the CPU and the GPU so that both give the same
 // bits. Every step is one float32 operation, rounded to nearest; the build forbids fusing them.
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -64,14 +65,26 @@ SHARDMESH_INLINE std::uint8_t to_e4m3(float value) {
   return Float8E4M3FN::from(at_most(at_least(value, -kLargestE4M3), kLargestE4M3)).bits;
 }
 
-/// The codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and 8 is the sign.
+/// 2^23, whose last place is worth 1. Adding it rounds to an integer, and leaves that in the low
+/// bits.
+inline constexpr std::uint32_t kRounderBits = 150U << 23U;
+
+/// `kRounderBits` plus the E2M1 code of a value's magnitude. The codes 0 to 7 stand for 0, 0.5, 1,
+/// 1.5, 2, 3, 4 and 6, so a code is the lowest of three straight lines and 7, rounded.
+SHARDMESH_INLINE std::uint32_t e2m1_on_rounder(float value) {
+  const auto line = [value](float slope, float offset) {
+#ifdef __CUDA_ARCH__
+    return bits_as<std::uint32_t>(fmaf(fabsf(value), slope, 0x1p23F + offset));
+#else  // The product is exact, so the two agree.
+    return bits_as<std::uint32_t>(std::abs(value) * slope + (0x1p23F + offset));
+#endif
+  };
+  const auto lower = [](std::uint32_t a, std::uint32_t b) { return a < b ? a : b; };
+  return lower(lower(line(2, 0), line(1, 2)), lower(line(0.5F, 4), kRounderBits + 7));
+}
+
 SHARDMESH_INLINE std::uint32_t to_e2m1(float value) {
-  const float size = at_most(bits_as<float>(magnitude_of(value)), kLargestE2M1);
-  const std::uint32_t power = bits_as<std::uint32_t>(at_least(size, 1)) & kInfinityBits;
-  // The last place of the sum is worth half of that power of two, so the addition does the
-  // rounding.
-  const auto steps = bits_as<std::uint32_t>(size + bits_as<float>(power + (22U << 23U)));
-  return ((steps + (power >> 22U) - 254U) & 7U) | (bits_as<std::uint32_t>(value) >> 28U & 8U);
+  return (e2m1_on_rounder(value) & 7U) | (bits_as<std::uint32_t>(value) >> 28U & 8U);
 }
 
 SHARDMESH_INLINE float from_e2m1(std::uint32_t code) {

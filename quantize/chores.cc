@@ -12,17 +12,6 @@ namespace {
 /// A round is filled from slices of at most this share of its staging memory.
 constexpr std::int64_t kSlicesPerRound = 4;
 
-/// `compose`, where `second` may read an element many times.
-void compose_repeating(const Region& first, Region second, Regions& out) {
-  const auto once = std::ranges::partition(second.axes, [](const auto& a) { return a.from != 0; });
-  const std::vector<Region::Axis> repeats(once.begin(), once.end());
-  second.axes.erase(once.begin(), once.end());
-  const std::size_t before = out.size();
-  compose(first, second, out);
-  for (Region& region : std::span(out).subspan(before))
-    region.axes.insert(region.axes.end(), repeats.begin(), repeats.end());
-}
-
 /// The dtype in which a job's values travel wide.
 DType wide_dtype(const Ledger& ledger, const Job& job) {
   // A batch may fill one tensor from, or read one into, tensors of several dtypes.
@@ -216,8 +205,7 @@ class Slice {
     for (const Share* share : route_.wide_shares) {
       Regions regions;
       for (const Region& region : share->regions) {
-        stop.outbound ? compose_repeating(in.reversed(), region, regions)
-                      : compose(region, in, regions);
+        stop.outbound ? compose(in.reversed(), region, regions) : compose(region, in, regions);
       }
       ledger_.ship(room, share->tensor, share->fill, std::move(regions));
     }

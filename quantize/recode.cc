@@ -48,7 +48,8 @@ class Recoder {
  private:
   [[noreturn]] void refuse(const Rect& rect) const {
     fail(
-        "{}: the destination's block at row {}, column {} does not lie within one block of the "
+        "{}: the destination's block at row {}, column {} is not a rectangle within one block of "
+        "the "
         "source, so no scale fits it; line the blocks up, or {}",
         operation_, rect.rows.start % target_.rows.size(), rect.columns.start, kWayOut);
   }
@@ -75,18 +76,13 @@ class Recoder {
       const Ruler& ruler = down ? source_.rows : source_.columns;
       const Range read{down ? row : column, (down ? row : column) + size};
       if (size == 1) continue;
-      if (step != 1 && step != pitch) {
-        // Steps of another length, as in a reshape, keep only blocks that are one value across.
-        if (own.longest() > 1 || side == 1) refuse(rect);
-        return add_rows(rect, site);
-      }
-      if (packing > 1 && down != (side == 0)) refuse(rect);
+      const bool adjacent = (step == 1 || down) && (packing == 1 || down == (side == 0));
+      if (!adjacent) return add_halves(rect, site, side);
       codes.axes[side].from = down ? stack.columns : 1;
       const bool shared = ruler.blocks_over(read).size() == 1;
       const bool alike = ruler.longest() == own.longest() && ruler.is_edge(read.start) &&
                          read.stop <= ruler.end_of_part(read.start);
-      if (!shared && !alike)
-        return side == 0 && own.longest() == 1 ? add_rows(rect, site) : refuse(rect);
+      if (!shared && !alike) return add_halves(rect, site, side);
       scales.axes[side].from = shared ? 0 : down ? source_.columns.num_blocks() : 1;
     }
     codes = {codes.from / packing,
@@ -98,11 +94,16 @@ class Recoder {
     matrices_.emplace(rect.rows.start / target_.rows.size(), matrix);
   }
 
-  void add_rows(const Rect& rect, const Site& site) {
-    for (std::int64_t row = rect.rows.start; row < rect.rows.stop; ++row) {
-      const Rect one{{row, row + 1}, rect.columns};
-      add(one, site.of(one, rect));
-    }
+  /// Where the blocks of the two do not keep step, each block may still fit on its own.
+  void add_halves(const Rect& rect, const Site& site, std::size_t side) {
+    const Ruler& ruler = side == 0 ? target_.rows : target_.columns;
+    Range Rect::*const along = side == 0 ? &Rect::rows : &Rect::columns;
+    const Range blocks = ruler.blocks_over(rect.*along);
+    if (blocks.size() == 1) refuse(rect);
+    Rect first = rect;
+    Rect second = rect;
+    (first.*along).stop = (second.*along).start = ruler.start_of(blocks.start + blocks.size() / 2);
+    for (const Rect& half : {first, second}) add(half, site.of(half, rect));
   }
 
   std::string_view operation_;

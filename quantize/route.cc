@@ -23,11 +23,7 @@ Stack bytes_stack(const Blocks& blocks, const QuantizedFormat& format) {
 /// `regions` go from the plain tensor's elements to the quantised one's.
 std::optional<Plots> plots_of(const Operand& tensor, const Share& share, const Regions& regions,
                               const Stack& stack) {
-  const auto repeats = [](const Region& region) {
-    return std::ranges::any_of(region.axes, [](const auto& a) { return a.size > 1 && a.to == 0; });
-  };
-  if (share.fill || !tensor.layout.partial().axes.empty() || std::ranges::any_of(regions, repeats))
-    return std::nullopt;
+  if (share.fill || !tensor.layout.partial().axes.empty()) return std::nullopt;
   return Plots::find(tensor, regions, stack);
 }
 
@@ -50,7 +46,6 @@ Rects rects_of(const Regions& regions, const Stack& stack) {
   std::vector<MappedRect> mapped;
   for (const Region& region : regions) {
     Region own = region.reversed().with_itself();
-    std::erase_if(own.axes, [](const Region::Axis& axis) { return axis.to == 0; });
     own.simplify();
     append_rects(own, stack, INT64_MAX, mapped);
   }
@@ -134,9 +129,7 @@ void Route::route_dequantizing(const ConversionInputs& inputs) {
   for (const Share& share : job.shares) {
     Regions back;
     for (const Region& region : share.regions) back.push_back(region.reversed());
-    std::optional<Plots> plots = plots_of(inputs.operands[share.tensor], share, back, stack);
-    // A view may read one value twice, and Plots cannot tell that from replicas.
-    if (plots && area_of(rects_of(back, stack)) == count_elements(back)) {
+    if (auto plots = plots_of(inputs.operands[share.tensor], share, back, stack)) {
       narrow.push_back({share.tensor, std::move(*plots)});
       continue;
     }

@@ -83,10 +83,16 @@ __device__ __forceinline__ uint4 e4m3_codes(Scaled scaled) {
 template <class Scaled>
 __device__ __forceinline__ uint4 e2m1_codes(Scaled scaled) {
   const auto word = [&](int first) {
-    std::uint32_t codes = 0;
+    // The rounders that do not leave at the top are those of the two lowest codes.
+    std::uint32_t sizes = 0;
+    std::uint32_t tops = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) codes |= to_e2m1(scaled(first + i)) << 4 * i;
-    return codes;
+    for (int i = 7; i >= 0; --i) {
+      const float value = scaled(first + i);
+      sizes = sizes * 16 + e2m1_on_rounder(value);
+      tops = __funnelshift_l(bits_as<std::uint32_t>(value), tops, 4);
+    }
+    return (sizes - kRounderBits * 17) | (tops & 0x88888888U);
   };
   return {word(0), word(8), 0, 0};
 }

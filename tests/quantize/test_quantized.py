@@ -1,5 +1,8 @@
 """What `Quantized` promises beyond its bits: stated results, fusing, traffic and errors."""
 
+import os
+import threading
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -128,8 +131,11 @@ def test_views_move_codes_unchanged_where_the_blocks_line_up():
     flat = sm.relayout(sm.reshape(q, (144, 70)), out=form.empty((144, 70), ONE))
     assert_planes(flat, [codes.reshape(144, 70), scales.reshape(9, 5)])
     for view in (q[0, 8:40], q[0, ::-1][:32], q[0, 16:, ::-1]):
-        with pytest.raises(sm.InvalidArgumentError, match="does not lie within one block"):
+        with pytest.raises(sm.InvalidArgumentError, match="not a rectangle within one block"):
             sm.relayout(view, out=form.empty(view.shape, ONE))
+
+    finer = sm.relayout(q[0], out=sm.empty_quantized((48, 70), ONE, "fp8", block=(8, 4)))
+    assert_same_bits(finer.numpy(), q.numpy()[0])
 
     rows = Format("mxfp4")
     q = quantise(rows, values[0, :, :64])
@@ -156,6 +162,25 @@ def test_a_batch_may_mix_plain_and_quantised_tensors(device_type):
     back = sm.relayout([outs["w"], outs["norm"]], rows, dtype="float16")
     assert_values(back[0], form.values(form.planes(values)))
     assert_values(back[1], values)
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=repr)
+def test_a_plain_end_of_very_many_pieces_or_a_partial_one(form, device_type):
+    values = draw_weights(0, (5, 6000), "float32")
+    scattered = layout([None, sm.Split("x", rule="cyclic")], device_type, 3)
+    q = form.empty(values.shape, layout([None, sm.Split("x", block=128)], device_type))
+    assert_planes(sm.relayout(sm.distribute(values, scattered), out=q), form.planes(values))
+    expected = form.values(form.planes(values))
+    assert_values(sm.relayout(q[1:, 3:], scattered), expected[1:, 3:])
+    partial = sm.Layout([None, None], scattered.mesh, partial={"x": "sum"})
+    np.testing.assert_array_equal(sm.relayout(q, partial, dtype="float32").numpy(), expected)
+
+
+def test_padding_is_quantised_with_the_values():
+    values, form = draw_weights(0, (100, 250), "bfloat16"), Format("fp8")
+    padded = sm.pad(sm.distribute(values, layout(["x", None])), [(0, 156), (3, 3)], 40)
+    q = sm.relayout(padded, out=form.empty(padded.shape, layout(["x", None], size=2)))
+    assert_planes(q, form.planes(np.pad(values, [(0, 156), (3, 3)], constant_values=40)))
 
 
 def test_a_value_may_be_read_twice():
@@ -356,6 +381,27 @@ def test_codes_travel_and_only_straddling_blocks_go_wide():
         assert 0 <= sent["back"] - whole_blocks < 64
         assert 0 <= sent["straddling"] - (whole_blocks + 64 * 512 * 2) < 64
         assert 0 < sent["measured"] - 64 * 512 < 128
+
+
+def lose_a_rank(link):
+    start(link, timeout=20)
+    mesh = sm.create_mesh({"x": 3})
+    source = sm.ones((700, 384), "bfloat16", sm.Layout(["x", None], mesh))
+    q = sm.empty_quantized(source.shape, sm.Layout([None, "x"], mesh), "nvfp4")
+    transfer = sm.Transfer(source, q, max_scratch=20_000)
+    transfer.run()
+    if sm.client_id() == 1:
+        threading.Timer(0.05, os._exit, [0]).start()
+    try:
+        while True:
+            transfer.run()
+    except sm.CommunicationError as error:
+        return str(error)
+
+
+def test_a_rank_that_dies_between_the_rounds_is_named():
+    for message in run_on("shared_memory", lose_a_rank, 3, victim=1)[::2]:
+        assert "rank 1" in message
 
 
 def disagree(link):
