@@ -64,10 +64,13 @@ Json read_config(const Catalog& from, const std::string& destination) {
   for (const std::string& folder : {from.folder, destination}) {
     const std::string path = join_path(folder, kConfigName);
     if (std::error_code ignored; !fs::exists(path, ignored)) continue;
-    Json config = Json::parse(decode_text(read_file(path)), nullptr, /*allow_exceptions=*/false);
-    if (!config.is_object())
-      fail("export: {} is not a JSON object; give the model's own", quote_path(path));
-    return config;
+    try {
+      Json config = Json::parse(decode_text(read_file(path)));
+      if (config.is_object()) return config;
+    } catch (const Json::exception& error) {
+      fail("export: {} is not valid JSON: {}", quote_path(path), error.what());
+    }
+    fail("export: {} is not a JSON object; give the model's own", quote_path(path));
   }
   fail(
       "export: a quantised model needs its {}, and there is none beside the weights; copy it into "

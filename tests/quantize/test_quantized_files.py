@@ -234,5 +234,8 @@ def test_an_export_that_would_not_load_or_would_lose_weights_is_refused(model, t
     ]:
         with pytest.raises(sm.InvalidArgumentError, match=message):
             sm.export_quantized(source, out, kind, **options)
+    (folder / "config.json").write_text('{\n"a": 1,\n}')
+    with pytest.raises(sm.InvalidArgumentError, match=r"config\.json' is not valid JSON.*line 3"):
+        sm.export_quantized(folder, tmp_path / "out", "fp8")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fp8", "model"]
     assert read_whole(folder).keys() == arrays.keys()
