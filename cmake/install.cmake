@@ -20,7 +20,8 @@ set(entry_headers
   notation/notation.h
   picture/picture.h
   proto/convert.h
-  sparse/sparse.h)
+  sparse/sparse.h
+  sync/sync.h)
 configure_file(cmake/install_headers.cmake.in install_headers.cmake @ONLY)
 install(SCRIPT ${PROJECT_BINARY_DIR}/install_headers.cmake)
 

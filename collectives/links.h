@@ -31,6 +31,8 @@ class Links {
   ~Links();
 
   const LinkMap& map() const { return map_; }
+  /// The same in all its processes, and in no other session.
+  std::uint64_t id() const { return session_; }
   Monitor& monitor() { return monitor_; }
   std::int32_t self() const { return monitor_.topology().self; }
   std::string name(std::int32_t process) const { return rank_name(monitor_.topology(), process); }

@@ -33,6 +33,7 @@ void bind_operations(py::module_& module);
 void bind_collectives(py::module_& module);
 void bind_cluster(py::module_& module);
 void bind_checkpoint(py::module_& module);
+void bind_sync(py::module_& module);
 void bind_dtensor_device(py::module_& module);
 void bind_sparse(py::module_& module);  // `bind_dtensor_device` calls it.
 void bind_creation(py::module_& module);

@@ -53,6 +53,7 @@ PYBIND11_MODULE(_core, module) {
   bind_collectives(module);
   bind_cluster(module);
   bind_checkpoint(module);
+  bind_sync(module);
   bind_dtensor_device(module);
   bind_creation(module);
   bind_iterator(module);

@@ -36,6 +36,9 @@ std::vector<GpuInfo> list_gpus();
 /// The GPUs whose memory this one's kernels can address, itself included, as bits by ordinal.
 std::uint64_t gpus_in_reach(int ordinal);
 
+/// A new stream, which does not synchronise with the default one.
+QueuePtr make_gpu_queue(int ordinal);
+
 /// For `backend`, which checks the ordinal.
 std::unique_ptr<Backend> make_gpu_backend(int ordinal);
 

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from programs import run
 
 import shardmesh as sm
 from shardmesh import kernels
+
+# Publishers, in this process and in those that it starts, listen on loopback alone.
+os.environ["SHARDMESH_ADDRESS"] = "127.0.0.1"
 
 
 def pytest_runtest_setup(item):

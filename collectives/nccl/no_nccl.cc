@@ -2,6 +2,7 @@
 
 #include "shardmesh/collectives/library_info.h"
 #include "shardmesh/collectives/nccl/nccl_job.h"
+#include "shardmesh/collectives/nccl/pair.h"
 #include "shardmesh/core/error.h"
 #include "shardmesh/runtime/gpu.h"
 
@@ -18,6 +19,10 @@ Link& local_link(const std::vector<std::int32_t>& /*gpus*/) {
 }
 
 std::shared_ptr<JobLink> make_link(Standing& /*starting*/, int /*gpu*/, const Fixed& /*fixed*/) {
+  throw Unavailable(nccl_info().problem);
+}
+
+std::unique_ptr<Pair> make_pair(int /*gpu*/, const std::string& /*id*/, bool /*sends*/) {
   throw Unavailable(nccl_info().problem);
 }
 

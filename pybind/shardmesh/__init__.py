@@ -8,12 +8,15 @@ from shardmesh._core import (
     Layout,
     LayoutType,
     Mesh,
+    Part,
     PendingDTensor,
     Plan,
+    Publisher,
     Quantized,
     Rules,
     SparseDTensor,
     Split,
+    Subscriber,
     Tensor,
     Transfer,
     View,
@@ -100,6 +103,7 @@ from shardmesh._everyday import (
 )
 from shardmesh._iterator import DistributedIterator
 from shardmesh._map_shards import map_shards
+from shardmesh._sync import SyncReport
 
 UNSHARDED = "unsharded"
 """In a layout: the dimension is whole. The same as None."""
@@ -126,12 +130,16 @@ __all__ = [
     "OutOfMemoryError",
     "OutOfRangeError",
     "ParseError",
+    "Part",
     "PendingDTensor",
     "Plan",
+    "Publisher",
     "Quantized",
     "Rules",
     "SparseDTensor",
     "Split",
+    "Subscriber",
+    "SyncReport",
     "Tensor",
     "TensorInfo",
     "TimeoutError",

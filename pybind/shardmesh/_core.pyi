@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, SupportsIndex, TypeAlias, TypeVar, ov
 from numpy.typing import NDArray
 
 from shardmesh._checkpoint import TensorInfo
+from shardmesh._sync import SyncReport
 
 __version__: str
 
@@ -405,12 +406,101 @@ def prefer_huge_pages(address: int, size: int, /) -> None: ...
 def view_on_gpu(
     address: int, dtype: _DType, shape: _Shape, strides: _Shape, gpu: int, stream: _Stream, /
 ) -> Tensor: ...
+def borrow_shard(
+    address: int,
+    dtype: _DType,
+    strides: _Shape,
+    gpu: int | None,
+    layout: Layout,
+    shape: _Shape,
+    position: int | None,
+    /,
+) -> DTensor: ...
+def on_own_device(array: Any, stream: _Stream = None) -> DTensor: ...
 def from_torch(
     mesh: Mesh, placements: Sequence[_Placement], shape: _Shape, order: str | None
 ) -> Layout: ...
 def to_torch(layout: Layout, shape: _Shape, order: str | None) -> list[_Placement]: ...
 def from_jax(mesh: Mesh, dims: _Dims, unreduced: list[str], shape: _Shape) -> Layout: ...
 def to_jax(layout: Layout, shape: _Shape) -> tuple[_Dims, list[str]]: ...
+
+# Weight sync.
+
+class Part:
+    def __init__(
+        self, box: Any, shape: _Shape, start: _Shape, *, stream: _Stream = None
+    ) -> None: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def start(self) -> tuple[int, ...]: ...
+
+class Publisher:
+    def __init__(
+        self,
+        tensors: Mapping[str, Any],
+        *,
+        directory: _Path | None = None,
+        store: Any = None,
+        dtype: _DType = None,
+        rank: int | None = None,
+        size: int | None = None,
+        timeout: float = 300.0,
+        verify: bool = False,
+        address: str | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def publish(
+        self,
+        version: SupportsIndex,
+        *,
+        wait_for: int | None = None,
+        timeout: float | None = None,
+        snapshot: bool = False,
+        keep_waiting: Callable[[], object] | None = None,
+        stream: _Stream = None,
+    ) -> SyncReport: ...
+    def set_tensors(self, tensors: Mapping[str, Any], *, stream: _Stream = None) -> None: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Publisher: ...
+    def __exit__(self, *args: object) -> None: ...
+
+class Subscriber:
+    def __init__(
+        self,
+        tensors: Mapping[str, Any],
+        *,
+        directory: _Path | None = None,
+        store: Any = None,
+        name: str | None = None,
+        rank: int | None = None,
+        size: int | None = None,
+        timeout: float = 300.0,
+        verify: bool = False,
+        max_scratch: SupportsIndex | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def version(self) -> int | None: ...
+    def poll(self) -> int | None: ...
+    def published(self, *, timeout: float | None = None) -> dict[str, TensorInfo]: ...
+    def pull(
+        self,
+        *,
+        timeout: float | None = None,
+        version: int | None = None,
+        verify: bool | None = None,
+        stream: _Stream = None,
+    ) -> int: ...
+    def set_tensors(
+        self, tensors: Mapping[str, Any], *, same_values: bool = False, stream: _Stream = None
+    ) -> None: ...
+    def stats(self) -> dict[str, int]: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Subscriber: ...
+    def __exit__(self, *args: object) -> None: ...
 
 # The operations.
 

@@ -1,23 +1,33 @@
 """PyTorch's DeviceMesh, placements and DTensors, to and from shardmesh's."""
 
-import contextlib
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardmesh as sm
 from shardmesh import _core, _names
-from shardmesh._arrays import check_storage
+from shardmesh._torch_shards import Order as Order
+from shardmesh._torch_shards import (
+    check_rank_order,
+    check_shard_order,
+    local_of,
+    naming,
+    plain_placement,
+)
+from shardmesh._torch_sync import Publisher, Subscriber
+from shardmesh._transformers import checkpoint_names
 
 __all__ = [
+    "Publisher",
+    "Subscriber",
+    "checkpoint_names",
     "from_device_mesh",
     "from_dtensor",
     "from_placements",
@@ -31,13 +41,9 @@ __all__ = [
     "to_state_dict",
 ]
 
-Order: TypeAlias = Literal["fully_shard", "distribute_tensor"] | None
-"""What `_StridedShard` means where PyTorch has two meanings."""
-
 _DEVICE_TYPES = {"cpu": "CPU", "cuda": "GPU"}
 # By DeviceMesh, and then by this process's place in the job.
 _meshes: weakref.WeakKeyDictionary[DeviceMesh, dict[object, sm.Mesh]] = weakref.WeakKeyDictionary()
-_unsorted_axes: weakref.WeakKeyDictionary[DeviceMesh, list[int]] = weakref.WeakKeyDictionary()
 
 
 def initialize(timeout: float = 300.0, **options: Any) -> None:
@@ -101,9 +107,9 @@ def from_placements(
 ) -> sm.Layout:
     """The layout that places a tensor of this shape as the placements do."""
     own = mesh if isinstance(mesh, sm.Mesh) else from_device_mesh(mesh)
-    plain = [_plain(placement) for placement in placements]
+    plain = [plain_placement(placement) for placement in placements]
     if own is not mesh:
-        _check_rank_order(mesh, plain)
+        check_rank_order(mesh, plain)
     return _core.from_torch(own, plain, shape, order)
 
 
@@ -121,7 +127,7 @@ def from_dtensor(tensor: DTensor, *, order: Order = None) -> sm.DTensor:
             f"from_dtensor: expected PyTorch's DTensor, not {type(tensor).__name__}; use "
             "shardmesh.distribute for a whole tensor"
         )
-    return _pack(_local(tensor), _layout_of(tensor, order), tensor.shape)
+    return _pack(local_of(tensor), _layout_of(tensor, order), tensor.shape)
 
 
 def to_dtensor(tensor: sm.DTensor, device_mesh: DeviceMesh, *, order: Order = None) -> DTensor:
@@ -129,7 +135,7 @@ def to_dtensor(tensor: sm.DTensor, device_mesh: DeviceMesh, *, order: Order = No
     _check_type("to_dtensor", tensor, sm.DTensor, "shardmesh's DTensor")
     _check_same_ranks(tensor.layout.mesh, device_mesh)
     placements = to_placements(tensor.layout, tensor.shape, order=order)
-    _check_rank_order(device_mesh, [_plain(placement) for placement in placements])
+    check_rank_order(device_mesh, [plain_placement(placement) for placement in placements])
     if components := sm.unpack(tensor):
         local = torch.from_dlpack(components[0])
     else:
@@ -170,7 +176,7 @@ def from_state_dict(
     """
     views = {}
     for name, tensor in _as_dtensors(state, device_mesh).items():
-        with _naming(name):
+        with naming(name):
             views[name] = from_dtensor(tensor, order=order)
     return views
 
@@ -181,7 +187,7 @@ def to_state_dict(
     """`to_dtensor` for each."""
     views = {}
     for name, tensor in tensors.items():
-        with _naming(name):
+        with naming(name):
             views[name] = to_dtensor(tensor, device_mesh, order=order)
     return views
 
@@ -263,9 +269,9 @@ def _move(
     alive: list[torch.Tensor] = []
     for name in names:
         tensor, target = moves[name]
-        with _naming(name):
+        with naming(name):
             # Borrowing takes a bare address, which would drop a lazy conjugation or negation.
-            old, shape = _local(tensor).resolve_conj().resolve_neg(), tensor.shape
+            old, shape = local_of(tensor).resolve_conj().resolve_neg(), tensor.shape
             sources.append(_pack(old, _layout_of(tensor, order), shape, borrow=True))
             layout = from_placements(target.placements, target.mesh, shape, order=order)
             held = layout.mesh.local_positions()
@@ -281,17 +287,6 @@ def _move(
         sources, outs, [repr(name) for name in names if name], stream, max_scratch
     )
     return {name: results[name] for name in moves}
-
-
-@contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
-    """Puts a tensor's name in errors."""
-    try:
-        yield
-    except sm.InvalidArgumentError as error:
-        if name:
-            error.args = (f"{name}: {error}",)
-        raise
 
 
 def _as_dtensors(
@@ -312,19 +307,6 @@ def _as_dtensors(
             )
         result[name] = _wrap(value.detach(), mesh, (Replicate(),) * mesh.ndim, value.shape)
     return result
-
-
-def _local(tensor: DTensor) -> torch.Tensor:
-    local = tensor._local_tensor
-    if isinstance(local, AsyncCollectiveTensor):
-        local = local.wait()
-    if local.is_meta or type(local) not in (torch.Tensor, torch.nn.Parameter):
-        raise sm.InvalidArgumentError(
-            f"PyTorch: the shard is a {type(local).__name__} on {local.device}, with no plain "
-            "memory of its own; make it an ordinary tensor first"
-        )
-    check_storage(local, "PyTorch")
-    return local.detach()
 
 
 def _pack(
@@ -357,25 +339,10 @@ def _wrap(
         local = local.new_empty(())
     placements = [
         _placement(dim and dim % len(shape), factor, reduction)
-        for dim, factor, reduction in map(_plain, placements)
+        for dim, factor, reduction in map(plain_placement, placements)
     ]
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
-
-
-def _plain(placement: Placement) -> tuple[int | None, int, str | None]:
-    # Subclasses, such as the partial norm, mean something else.
-    kind = type(placement)
-    if kind is Replicate:
-        return None, 1, None
-    if kind is Partial:
-        return None, 1, placement.reduce_op
-    if kind in (Shard, _StridedShard):
-        return placement.dim, int(getattr(placement, "split_factor", 1)), None
-    raise sm.InvalidArgumentError(
-        f"PyTorch: no layout means {placement!r}; redistribute it with PyTorch to Shard, Replicate "
-        "or Partial first"
-    )
 
 
 def _placement(dim: int | None, factor: int, reduction: str | None) -> Placement:
@@ -385,14 +352,7 @@ def _placement(dim: int | None, factor: int, reduction: str | None) -> Placement
 
 
 def _layout_of(tensor: DTensor, order: Order) -> sm.Layout:
-    # PyTorch can also reorder axes through a private field, which placements do not show.
-    strided = any(isinstance(placement, _StridedShard) for placement in tensor.placements)
-    for entry in getattr(tensor._spec, "shard_order", None) or ():
-        if not strided and list(entry.mesh_dims) != sorted(entry.mesh_dims):
-            raise sm.InvalidArgumentError(
-                f"PyTorch: dimension {entry.tensor_dim} has a shard order that its placements do "
-                "not show; spell it with _StridedShard"
-            )
+    check_shard_order(tensor)
     return from_placements(tensor.placements, tensor.device_mesh, tensor.shape, order=order)
 
 
@@ -410,20 +370,6 @@ def _check_type(operation: str, value: object, kind: type, wanted: str) -> None:
     if not isinstance(value, kind):
         given = f"{type(value).__module__}.{type(value).__name__}"
         raise sm.ArgumentTypeError(f"{operation}: expected {wanted}, not {given}")
-
-
-def _check_rank_order(mesh: DeviceMesh, plain: Sequence[tuple[int | None, int, object]]) -> None:
-    """PyTorch slices by place in the mesh, but scatters and gathers by rank in a sorted group."""
-    if mesh not in _unsorted_axes:
-        ranks = mesh.mesh
-        _unsorted_axes[mesh] = [a for a in range(mesh.ndim) if (ranks.diff(dim=a) < 0).any()]
-    for axis in _unsorted_axes[mesh]:
-        if axis < len(plain) and plain[axis][0] is not None:
-            raise sm.InvalidArgumentError(
-                f"PyTorch: the ranks {mesh.mesh.tolist()} do not ascend along mesh dimension "
-                f"{axis}, and there PyTorch disagrees with itself about which rank has which "
-                "shard; list the DeviceMesh's ranks in ascending order"
-            )
 
 
 def _check_same_ranks(mesh: sm.Mesh, device_mesh: DeviceMesh) -> None:

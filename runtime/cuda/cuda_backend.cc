@@ -121,6 +121,11 @@ const Uploader& uploader_of(int ordinal) {
 
 }  // namespace cuda
 
+QueuePtr make_gpu_queue(int ordinal) {
+  backend(Memory::gpu(ordinal));
+  return cuda::CudaQueue::create(ordinal);
+}
+
 std::unique_ptr<Backend> make_gpu_backend(int ordinal) {
   return std::make_unique<cuda::CudaBackend>(ordinal);
 }

@@ -23,6 +23,8 @@ std::unique_ptr<GpuSharing> make_gpu_sharing(int /*ordinal*/) {
   throw Unavailable(gpu_support().problem);
 }
 
+QueuePtr make_gpu_queue(int /*ordinal*/) { throw Unavailable(gpu_support().problem); }
+
 std::unique_ptr<Backend> make_gpu_backend(int /*ordinal*/) {
   throw Unavailable(gpu_support().problem);
 }
