@@ -40,6 +40,7 @@ class Wants {
   std::vector<Holding> lasting() const;
 
   std::uint32_t num_rounds() const { return 1 + vats_->num_rounds(); }
+  Vats& vats() { return *vats_; }
   /// Does what remains when all that a round wants has arrived.
   void finish(std::uint32_t round, const std::function<Porter&(Memory)>& porter_of);
 

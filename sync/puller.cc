@@ -180,6 +180,23 @@ void Puller::read(const wire::FromDesk& grant, bool verify, const Deadline& dead
   source_.offers().set(ticket_, Offers::Stage::kHeld, offer_);
 }
 
+bool Puller::bypass_staging(const std::vector<std::unique_ptr<Feed>*>& feeds) {
+  decltype(inflows_) current;
+  for (const auto* feed : feeds) {
+    if (!current.emplace_back((*feed)->inflows())) return false;
+  }
+  if (current != inflows_) {
+    inflows_.clear();
+    std::vector<Inflow> all;
+    for (const auto& some : current) all.insert(all.end(), some->begin(), some->end());
+    has_bypass_ = wants_->vats().plan_bypass(all);
+    inflows_ = std::move(current);
+  }
+  if (has_bypass_)
+    wants_->vats().bypass([&](Memory memory) -> Porter& { return porter_of(memory); });
+  return has_bypass_;
+}
+
 void Puller::run_plan(std::uint64_t offer, bool verify, const Deadline& deadline) {
   std::vector<std::unique_ptr<Feed>*> feeds;  // By errand.
   for (const Errand& errand : reading_->errands) feeds.push_back(&feeds_[key_of(errand)].first);
@@ -215,6 +232,7 @@ void Puller::run_plan(std::uint64_t offer, bool verify, const Deadline& deadline
                patience);
   });
   for (std::uint32_t round = 0; round < wants_->num_rounds(); ++round) {
+    if (round == 1 && !verify && bypass_staging(feeds)) break;
     for_each_feed([&](const Errand&, auto& feed, const Patience& p) { feed->read(round, p); });
     if (verify)
       for_each_feed([&](const Errand&, auto& feed, const Patience& p) { feed->verify(round, p); });

@@ -48,6 +48,8 @@ class Puller {
   void find_neighbours(const wire::FromDesk& grant, const Deadline& deadline);
   void update_plan();
   void run_plan(std::uint64_t offer, bool verify, const Deadline& deadline);
+  /// Quantises straight from mapped memory, if it can.
+  bool bypass_staging(const std::vector<std::unique_ptr<Feed>*>& feeds);
   const wire::Shelf& shelf_of(const Errand& errand) const;
   FeedKey key_of(const Errand& errand) const;
   Porter& porter_of(Memory memory);
@@ -68,6 +70,8 @@ class Puller {
 
   /// With the number of the plan that each has its errand from.
   std::map<FeedKey, std::pair<std::unique_ptr<Feed>, std::int64_t>> feeds_;
+  std::vector<std::shared_ptr<const std::vector<Inflow>>> inflows_;  // That a bypass was tried for.
+  bool has_bypass_ = false;
   bool in_reading_ = false;
 
   std::shared_ptr<const Stock> stock_;

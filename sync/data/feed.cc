@@ -107,9 +107,12 @@ void Feed::await_opening(const Patience& patience) {
 
 void Feed::bind_mapped(std::span<const std::int64_t> operands) {
   rounds_.clear();
+  const auto inflows = std::make_shared<std::vector<Inflow>>();
+  inflows_ = inflows;
   std::map<std::uint32_t, std::array<std::vector<Item>, 2>> by_way_of_parcels;
   for_each_box([&](const Reading::Kind& kind, std::size_t, Span to) {
     Span from = borrower_->next_span(operands, to.sizes);
+    if (kind.round > 0) inflows->push_back({kind.round, from, kind.published, to});
     if (from.dtype == kind.published || to.dtype == kind.published || errand_->catalogue > 0)
       return rounds_[kind.round].copies.add(from, to);
     by_way_of_parcels[kind.round][0].push_back({std::move(from), kind.published});
@@ -127,6 +130,8 @@ void Feed::bind_parcels() {
   for_each_box([&](const Reading::Kind& kind, std::size_t, Span to) {
     by_round[kind.round].push_back({std::move(to), kind.wire});
   });
+  const bool fills_vats = by_round.rbegin()->first > 0;
+  inflows_ = fills_vats ? nullptr : std::make_shared<std::vector<Inflow>>();
   for (const auto& [round, items] : by_round) {
     rounds_[round].unpacking.emplace(porter_.memory(), items, parcel_bytes(route_),
                                      Parcels::Way::kUnpack);

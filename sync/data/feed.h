@@ -9,6 +9,7 @@
 #include "shardmesh/collectives/nccl/pair.h"
 #include "shardmesh/sync/catalogue/reading.h"
 #include "shardmesh/sync/data/mapped.h"
+#include "shardmesh/sync/data/vats.h"
 #include "shardmesh/sync/net/line.h"
 
 namespace shardmesh::sync {
@@ -43,6 +44,10 @@ class Feed {
   void close(const Patience& patience);
   /// Throws unless the offer was held from `open` to `close`.
   void confirm(const Patience& patience);
+
+  /// Once a round has been read: the boxes of the rounds after the first, as they are mapped. Null
+  /// if they must be fetched. It is another object whenever they have moved.
+  const std::shared_ptr<const std::vector<Inflow>>& inflows() const { return inflows_; }
 
   /// Between pulls: follows what the source has said, and throws Hangup if it has gone.
   void tend();
@@ -82,6 +87,7 @@ class Feed {
   bool ordered_ = false;
   bool opening_ = false;
   std::map<std::uint32_t, Round> rounds_;
+  std::shared_ptr<const std::vector<Inflow>> inflows_;
 
   std::optional<Borrower> borrower_;
   std::shared_ptr<char> ring_;

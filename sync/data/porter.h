@@ -28,6 +28,7 @@ class Porter {
 
   Memory memory() const { return memory_; }
   const QueuePtr& queue() const { return queue_; }
+  Streams streams() const { return queue_ ? Streams{queue_->stream().stream} : Streams(); }
   /// Room for a parcel in each memory, which it takes from the pool at first use.
   const std::shared_ptr<char>& gpu_room();
   char* host_room();

@@ -104,12 +104,14 @@ struct Vats::Vat {
     Dims whole;
     ShardRanges ranges;
     DType dtype;
-    std::int64_t offset = -1;  ///< Negative for codes that are written in place.
+    std::int64_t offset = -1;  ///< Negative for a plane that is written in place.
   };
 
   Vat(const Quantized& tensor, std::size_t component, const std::vector<Use>& uses, DType dtype);
 
-  Memory memory() const { return tensor.codes().component(component).memory(); }
+  /// The component that array 1 or a later one stands for.
+  Tensor plane(std::size_t array) const { return tensor.planes()[array - 1].component(component); }
+  Memory memory() const { return plane(1).memory(); }
 
   const Quantized& tensor;
   std::size_t component;
@@ -149,9 +151,10 @@ Vats::Vat::Vat(const Quantized& tensor, std::size_t component, const std::vector
     arrays.push_back(
         {quantize::global_scale_shape(shape), {outer.begin(), outer.end() - 2}, DType::kFloat32});
   }
-  for (Array& array : arrays) {
+  for (std::size_t a = 0; a < arrays.size(); ++a) {
+    Array& array = arrays[a];
     const Dims sizes = local_shape(array.ranges);
-    if (&array == &arrays[1] && sizes == tensor.codes().component(component).shape()) continue;
+    if (a > 0 && num_elements(sizes) == num_elements(plane(a).shape())) continue;
     array.offset = bytes;
     bytes += round_up(num_elements(sizes) * size_of(array.dtype), kAlignment);
   }
@@ -197,8 +200,7 @@ Vats::Vats(std::span<const NamedPart> parts, const Catalogue& published, std::in
     }
   }
   for (Round& round : rounds_)
-    round.transfer.emplace(std::move(round.values), std::move(round.quantized), PlanOptions(),
-                           device_);
+    round.transfer.emplace(round.values, round.quantized, PlanOptions(), device_);
 }
 
 Vats::~Vats() = default;
@@ -209,8 +211,7 @@ void Vats::add(const Vat& vat, const Tensor& staging, std::vector<Want>& wants) 
   std::vector<DTensor> local;
   for (const Vat::Array& array : vat.arrays) {
     if (array.offset < 0) {
-      local.push_back(
-          on_own_device(kOperation, *session, vat.tensor.codes().component(vat.component)));
+      local.push_back(on_own_device(kOperation, *session, vat.plane(local.size())));
       continue;
     }
     const Dims sizes = local_shape(array.ranges);
@@ -233,7 +234,7 @@ void Vats::add(const Vat& vat, const Tensor& staging, std::vector<Want>& wants) 
       }
     } else {
       const DTensor& plane = vat.tensor.planes()[local.size() - 1];
-      const Tensor held = plane.component(vat.component);
+      const Tensor held = vat.plane(local.size());
       Regions met;
       for (const Region& to : component_regions(plane.layout(), plane.shape(),
                                                 plane.position(vat.component), held.strides())) {
@@ -269,9 +270,66 @@ void Vats::quantize(std::uint32_t round, const std::function<Porter&(Memory)>& p
   Round& work = rounds_.at(round - 1);
   Porter& porter = porter_of(work.memory);
   porter.finish([&] {
-    work.transfer->run(porter.queue() ? Streams{porter.queue()->stream().stream} : Streams());
+    work.transfer->run(porter.streams());
     work.to_planes.run(work.memory, porter.queue());
   });
+}
+
+bool Vats::plan_bypass(std::span<const Inflow> inflows) {
+  bypass_.reset();
+  const auto is_simple = [&](const Round& round) {
+    return round.to_planes.empty() && round.memory == rounds_[0].memory;
+  };
+  if (!std::ranges::all_of(rounds_, is_simple)) return false;
+  struct Sources {
+    std::vector<DTensor> tensors;
+    std::vector<Mosaic::Patch> patches;
+  };
+  const auto start_of = [](const View& values) {
+    return static_cast<const char*>(values.tensors()[0].storage()[0].data);
+  };
+  const auto in_elements = [](Dims strides, DType dtype) {
+    for (std::int64_t& stride : strides) stride /= size_of(dtype);
+    return strides;
+  };
+  const std::shared_ptr<const Session> session = Session::current();
+  std::map<std::pair<const View*, const View*>, Sources> by_vat;  // Its values, and their codes.
+  for (const auto& [number, from, published, to] : inflows) {
+    const Round& round = rounds_.at(number - 1);
+    const auto values = std::prev(std::ranges::upper_bound(round.values, to.data, {}, start_of));
+    const View& codes = round.quantized[values - round.values.begin()];
+    Sources& sources = by_vat[{&*values, &codes}];
+    const bool is_rounded_anyway =
+        published == codes.as_quantized()->format().precision && published == DType::kBFloat16;
+    if ((from.dtype != published && !is_rounded_anyway) || size_of(from.dtype) == 1 ||
+        (!sources.tensors.empty() && sources.tensors[0].dtype() != from.dtype)) {
+      return false;
+    }
+    Region region{0, (to.data - start_of(*values)) / size_of(to.dtype)};
+    const Dims dense = dense_strides(from.sizes);
+    const Dims steps = in_elements(to.strides, to.dtype);
+    for (std::size_t d = 0; d < dense.size(); ++d)
+      region.axes.push_back({from.sizes[d], dense[d], steps[d]});
+    region.simplify();
+    sources.patches.push_back({std::move(region), sources.tensors.size()});
+    const TensorForm form{from.sizes, in_elements(from.strides, from.dtype), round.memory};
+    sources.tensors.push_back(
+        on_own_device(kOperation, *session, Tensor(from.data, from.dtype, form)));
+  }
+  std::vector<View> values;
+  std::vector<View> codes;
+  for (auto& [vat, sources] : by_vat) {
+    values.emplace_back(std::move(sources.tensors),
+                        Mosaic(vat.first->shape(), std::move(sources.patches)));
+    codes.push_back(*vat.second);
+  }
+  bypass_.emplace(std::move(values), std::move(codes), PlanOptions(), device_);
+  return true;
+}
+
+void Vats::bypass(const std::function<Porter&(Memory)>& porter_of) {
+  const Porter& porter = porter_of(rounds_[0].memory);
+  porter.finish([&] { bypass_->run(porter.streams()); });
 }
 
 }  // namespace shardmesh::sync

@@ -16,6 +16,14 @@ struct NamedPart {
   const Part* part;
 };
 
+/// A box that the subscriber can address where it lies, and its place in a vat.
+struct Inflow {
+  std::uint32_t round;
+  Span from;
+  DType published;
+  Span to;
+};
+
 /// Fills quantised tensors. A *vat* holds the values of all the blocks whose scales one component
 /// has, so the component is quantised alone, and gets the same bits as in any other layout. A round
 /// fills as many vats as the staging memory holds, and then quantises them.
@@ -33,6 +41,11 @@ class Vats {
   /// `porter_of` gives each memory's.
   void quantize(std::uint32_t round, const std::function<Porter&(Memory)>& porter_of);
 
+  /// Prepares to quantise all rounds straight from where the values lie, with no staging. Returns
+  /// false if that would give other bits, or needs staging all the same.
+  bool plan_bypass(std::span<const Inflow> inflows);
+  void bypass(const std::function<Porter&(Memory)>& porter_of);
+
  private:
   struct Vat;
   /// In one memory.
@@ -48,6 +61,7 @@ class Vats {
 
   Device device_;
   std::vector<Round> rounds_;
+  std::optional<Transfer> bypass_;
 };
 
 }  // namespace shardmesh::sync
