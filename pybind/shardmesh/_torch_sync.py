@@ -114,7 +114,8 @@ class _Side:
     ) -> None:
         if not isinstance(model, torch.nn.Module | Mapping):
             raise sm.ArgumentTypeError(
-                f"{type(self).__name__}: expected a module or a dict of tensors, not {type(model).__name__}"
+                f"{type(self).__name__}: expected a module or a dict of tensors, not "
+                f"{type(model).__name__}"
             )
         self._model, self._transform, self._order = model, transform, order
         self._seen: list[object] | None = None

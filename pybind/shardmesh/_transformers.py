@@ -51,7 +51,7 @@ def _view_like(
 
 
 def checkpoint_names(model: torch.nn.Module) -> Transform:
-    """A `transform` that gives a transformers model's tensors the names that `save_pretrained` does.
+    """A `transform` that gives a transformers model's tensors the names of `save_pretrained`.
 
     For example, it cuts stacked experts into a view for each. A tensor whose conversion is not a
     renaming or a view keeps the model's name.

@@ -107,9 +107,10 @@ class Destinations:
         return block[0], block[1]
 
     def _refuse(self, name: str, reason: str) -> NoReturn:
+        method = self._config.model_config.quantization
         raise sm.InvalidArgumentError(
-            f"vLLM: {name!r} cannot be quantised for this server ({self._config.model_config.quantization}): "
-            f"{reason}. A trainer may instead publish codes and scales, under the checkpoint's names"
+            f"vLLM: {name!r} cannot be quantised for this server ({method}): {reason}. A trainer "
+            "may instead publish codes and scales, under the checkpoint's names"
         )
 
     def _note_written(self, name: str) -> None:

@@ -50,7 +50,7 @@ class _Update(threading.Thread):
         try:
             # Pausing also clears the prefix cache, which the old weights computed.
             self._post(f"pause?mode={self._pause}&clear_cache=true")
-            # This fails if a trainer died in the middle of an update, which the next step goes on with.
+            # This fails if an earlier update was left open, and the next step then finishes that.
             refusal = self._try("start_weight_update")
             left = max(self.deadline - time.monotonic(), 0)
             info = self._info | {"name": self.url, "timeout": left}
@@ -140,7 +140,7 @@ class Publisher:
             ]
 
         def keep_waiting() -> bool:
-            """The first call comes once all ranks have begun, so no server is paused for a late one."""
+            """First called once all ranks have begun, so no server is paused for a late one."""
             for update in updates:
                 if update.ident is None:
                     update.start()
