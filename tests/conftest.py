@@ -15,7 +15,13 @@ from shardmesh import kernels
 os.environ["SHARDMESH_ADDRESS"] = "127.0.0.1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="run the tests marked large too")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("large") and not item.config.getoption("large"):
+        pytest.skip("it runs only with --large")
     if item.get_closest_marker("gpu") and sm.num_gpus() == 0:
         pytest.skip("there is no GPU")
 

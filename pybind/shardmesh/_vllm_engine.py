@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,14 +10,18 @@ import torch.distributed as dist
 
 import shardmesh as sm
 from shardmesh._vllm_plugin import check_version
-from shardmesh.vllm import NOTICE_KEY
+from shardmesh.vllm import LEFT_OPEN, NOTICE_KEY
 
 check_version()
 
+from vllm.distributed import parallel_state as groups  # noqa: E402
 from vllm.distributed.weight_transfer import base  # noqa: E402
+from vllm.logger import init_logger  # noqa: E402
 from vllm.model_executor.model_loader import reload  # noqa: E402
 
 from shardmesh._vllm_plan import Destinations  # noqa: E402
+
+_logger = init_logger("vllm.shardmesh")
 
 
 @dataclasses.dataclass
@@ -35,6 +40,12 @@ class Update(base.WeightTransferUpdateInfo):  # type: ignore[misc]
 
 
 class Engine(base.WeightTransferEngine):  # type: ignore[misc]
+    """Keeps an update's errors until it finishes, and then raises them in the last worker alone.
+
+    vLLM reads its workers' answers in order, and stops at the first error. Any later answers stay
+    in their queues, and are taken for those of the next call, so the server never recovers.
+    """
+
     init_info_cls, update_info_cls = Start, Update
     supports_draft_weight_update = False
 
@@ -44,33 +55,77 @@ class Engine(base.WeightTransferEngine):  # type: ignore[misc]
         self._subscriber: sm.Subscriber | None = None
         self._met_at: tuple[str, str | None] | None = None
         self._destinations: Destinations | None = None
+        self._is_open = False
+        self._problem: str | None = None
 
     def init_transfer_engine(self, init_info: Start) -> None:
-        pass
+        if self._is_open:
+            self._report(LEFT_OPEN)
 
     def start_weight_update(self) -> None:
-        reload.start_reload(self.model)
+        self._is_open, self._problem = True, "it was finished before update_weights was called"
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self._problem = None
+        update = super().update_weights
+        self._attempt(lambda: self._prepare(self.parse_update_info(update_info)))
+        self._attempt(lambda: update(update_info))
 
     def receive_weights(self, update_info: Update) -> None:
-        subscriber = self._meet(update_info)
-        published = subscriber.published(timeout=update_info.timeout)
-        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
-        if self._destinations is None or self._destinations.published != published:
-            self._destinations = None
-            planned = Destinations(self.model, self.vllm_config, published)
-            subscriber.set_tensors(planned.parts, stream=stream)
-            self._destinations = planned
-        version = update_info.version if update_info.version is not None else subscriber.poll()
-        subscriber.pull(timeout=update_info.timeout, version=version, stream=stream)
+        assert self._subscriber is not None
+        assert self._destinations is not None
+        version = update_info.version
+        self._subscriber.pull(
+            timeout=update_info.timeout,
+            version=self._subscriber.poll() if version is None else version,
+            stream=self._stream(),
+        )
         self._destinations.hand_over()
 
     def finish_weight_update(self) -> None:
-        reload.finish_reload(self.model, self.model_config, self.device)
+        self._is_open = False
+        self._attempt(lambda: reload.finish_reload(self.model, self.model_config, self.device))
+        if self._problem is not None:
+            self._report(f"the weights are incomplete: {self._problem}")
 
     def shutdown(self) -> None:
         if self._subscriber is not None:
             self._subscriber.close()
         self._subscriber = self._met_at = self._destinations = None
+
+    def _attempt(self, step: Callable[[], object]) -> None:
+        """Does nothing after a failure. All workers learn of one in any of them."""
+        if self._problem is not None:
+            return
+        try:
+            step()
+        except Exception as error:
+            _logger.exception("shardmesh could not update the weights")
+            self._problem = str(error) or type(error).__name__
+        for group in (groups.get_tp_group(), groups.get_pcp_group(), groups.get_pp_group()):
+            problems = [self._problem] * group.world_size
+            if group.world_size > 1:
+                dist.all_gather_object(problems, self._problem, group=group.cpu_group)
+            self._problem = next(filter(None, problems), None)
+
+    def _report(self, problem: str) -> None:
+        parallel = self.parallel_config
+        has_own_caller = parallel.distributed_executor_backend == "external_launcher"
+        if has_own_caller or (parallel.rank + 1) % parallel.world_size == 0:
+            raise sm.Error(problem)
+
+    def _stream(self) -> object:
+        return torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+
+    def _prepare(self, update: Update) -> None:
+        subscriber = self._meet(update)
+        published = subscriber.published(timeout=update.timeout)
+        reload.start_reload(self.model)
+        if self._destinations is None or self._destinations.published != published:
+            self._destinations = None
+            planned = Destinations(self.model, self.vllm_config, published)
+            subscriber.set_tensors(planned.parts, stream=self._stream())
+            self._destinations = planned
 
     def _meet(self, update: Update) -> sm.Subscriber:
         if update.notice is not None:

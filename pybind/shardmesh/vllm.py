@@ -23,6 +23,7 @@ __all__ = ["Publisher", "pull"]
 
 NOTICE_KEY = "shardmesh.publisher"
 """Where a Publisher leaves its address in one of PyTorch's stores."""
+LEFT_OPEN = "an earlier weight update has been started and not finished"
 
 _Self = TypeVar("_Self", bound="Publisher")
 _ALL = 2**31 - 1
@@ -48,43 +49,63 @@ class _Update(threading.Thread):
 
     def run(self) -> None:
         try:
+            self._check_backend()
             # Pausing also clears the prefix cache, which the old weights computed.
-            self._post(f"pause?mode={self._pause}&clear_cache=true")
-            # This fails if an earlier update was left open, and the next step then finishes that.
-            refusal = self._try("start_weight_update")
+            self._call(f"pause?mode={self._pause}&clear_cache=true", {})
+            if not self._was_left_open():
+                self._call("start_weight_update", {})
             left = max(self.deadline - time.monotonic(), 0)
             info = self._info | {"name": self.url, "timeout": left}
-            if problem := self._try("update_weights", {"update_info": info}):
-                raise sm.CommunicationError("; ".join(filter(None, [refusal, problem])))
+            self._call("update_weights", {"update_info": info})
             self.pulling = False
-            self._post("finish_weight_update", {"weight_version": str(info["version"])})
-            self._post("resume")
+            self._call("finish_weight_update", {"weight_version": str(info["version"])})
+            self._call("resume", {})
             self.problem = None
         except sm.CommunicationError as error:
             self.problem = str(error)
         finally:
             self.pulling = False
 
-    def _post(self, route: str, body: object = None) -> None:
-        if problem := self._try(route, body):
-            raise sm.CommunicationError(problem)
+    def _check_backend(self) -> None:
+        """With any other, the steps would fail in all workers, which leaves vLLM unusable."""
+        try:
+            config = json.loads(self._call("server_info?config_format=json"))["vllm_config"]
+            backend = config["weight_transfer_config"]["backend"]
+        except (ValueError, LookupError, TypeError):
+            backend = None
+        if backend != "shardmesh":
+            raise sm.CommunicationError(
+                "it is not a vLLM that was started with "
+                """--weight-transfer-config '{"backend": "shardmesh"}'"""
+            )
 
-    def _try(self, route: str, body: object = None) -> str | None:
-        """Returns what went wrong."""
-        data = b"" if body is None else json.dumps(body).encode()
+    def _was_left_open(self) -> bool:
+        """By a trainer that died in the middle of an update."""
+        try:
+            self._call("init_weight_transfer_engine", {"init_info": {}})
+        except sm.CommunicationError as error:
+            if LEFT_OPEN not in str(error):
+                raise
+            return True
+        return False
+
+    def _call(self, route: str, body: object = None) -> bytes:
+        """A POST if it has a body. Raises CommunicationError."""
+        data = None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json", **self._headers}
         request = urllib.request.Request(f"{self.url.rstrip('/')}/{route}", data, headers)
-        step = route.partition("?")[0]
+        step, seconds = route.partition("?")[0], max(self.deadline - time.monotonic(), 1)
         try:
-            with urllib.request.urlopen(request, timeout=max(self.deadline - time.monotonic(), 1)):
-                return None
+            with urllib.request.urlopen(request, timeout=seconds) as response:
+                return bytes(response.read())
         except urllib.error.HTTPError as error:
             with error:
-                if error.code == 404:
-                    return f"it has no /{step}; vLLM serves that only with VLLM_SERVER_DEV_MODE=1"
-                return f"/{step}: {error.read(2000).decode(errors='replace')}"
+                problem = error.read(2000).decode(errors="replace")
+            if error.code == 404:
+                problem = "vLLM serves this only with VLLM_SERVER_DEV_MODE=1"
         except (OSError, http.client.HTTPException) as error:
-            return f"/{step}: {error}"
+            problem = str(error)
+        raise sm.CommunicationError(f"/{step}: {problem}")
 
 
 class Publisher:
