@@ -39,17 +39,19 @@ Conversion::Conversion(std::shared_ptr<const Session> session, std::string name,
   const ProfilerRange range("plan", name_);
   const std::int64_t cap = options.plan.max_scratch.value_or(kDefaultMaxScratch);
   if (cap < 0) fail("{}: max_scratch is {}; give a number of bytes, 0 or more", name_, cap);
-  // Each part that finds too little says only what it needs itself, and more scratch changes the
-  // rounds. So the cap that the error suggests is one that has been tried.
-  std::int64_t least = cap;
-  for (bool fits = false; !fits;) {
+  const auto lack_of = [&](std::int64_t tried) -> std::optional<std::int64_t> {
     try {
-      plan(batch, options, least);
-      fits = true;
+      plan(batch, options, tried);
+      return std::nullopt;
     } catch (const TooLittleScratch& error) {
-      least = error.least();
+      return error.least();
     }
-  }
+  };
+  if (!lack_of(cap)) return;
+  // Each part that finds too little says only what it needs itself, and more scratch makes larger
+  // rounds, which may need more still. The first cap that fits serves for any larger one.
+  std::int64_t least = 0;
+  while (const std::optional<std::int64_t> more = lack_of(least)) least = *more;
   check_scratch(name_, cap, least);
 }
 

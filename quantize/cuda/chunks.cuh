@@ -107,26 +107,26 @@ __device__ __forceinline__ uint4 codes_of(const Rule& rule, const Values<kElemen
   return e4m3_codes(product);
 }
 
+/// The values of the four E2M1 codes at the bottom of `codes`, as the top bytes of float16s.
+__device__ __forceinline__ std::uint32_t e2m1_tops(std::uint32_t codes) {
+  const std::uint32_t sizes = __byte_perm(0x3e3c3800U, 0x46444240U, codes & 0x7777U);
+  return sizes | (__byte_perm(codes << 4U, codes, 0x5140U) & 0x80808080U);
+}
+
 /// Writes the values of eight codes. Packed ones are in `x` alone.
-template <Element kElement>
-__device__ __forceinline__ void store_values(bool packed, uint2 codes, float scale, std::byte* to) {
+template <Element kElement, bool kPacked>
+__device__ __forceinline__ void store_values(uint2 codes, float scale, std::byte* to) {
+  if constexpr (kPacked) codes = {e2m1_tops(codes.x), e2m1_tops(codes.x >> 16U)};
   float values[kDecodeChunk];
 #pragma unroll
   for (int i = 0; i < kDecodeChunk; i += 2) {
-    if (packed) {
-#pragma unroll
-      for (int k = i; k < i + 2; ++k) {
-        // As the top of a float's mantissa and the bottom of its exponent, a code is its own value.
-        const std::uint32_t code = codes.x >> 4 * k;
-        values[k] = bits_as<float>((code & 7U) << 22U | (code & 8U) << 28U) * 0x1p126F;
-      }
-    } else {
-      const auto pair =
-          static_cast<__nv_fp8x2_storage_t>((i < 4 ? codes.x : codes.y) >> 8 * (i % 4));
-      const float2 both = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
-      values[i] = both.x;
-      values[i + 1] = both.y;
-    }
+    const std::uint32_t four = i < 4 ? codes.x : codes.y;
+    const auto pair = static_cast<__nv_fp8x2_storage_t>(four >> 8 * (i % 4));
+    const float2 both = __half22float2(
+        kPacked ? bits_as<__half2_raw>(__byte_perm(four, 0, i % 4 == 0 ? 0x1404U : 0x3424U))
+                : __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+    values[i] = both.x;
+    values[i + 1] = both.y;
   }
 #pragma unroll
   for (float& value : values) value *= scale;

@@ -107,9 +107,14 @@ struct Grid {
         rows_before(static_cast<int>(tiled.task.rows_before)),
         columns_before(static_cast<int>(tiled.task.columns_before)) {}
 
+  __device__ __forceinline__ int row_of(int row) const {
+    return static_cast<int>(by_rows.into(row + rows_before));
+  }
+  __device__ __forceinline__ int column_of(int column) const {
+    return static_cast<int>(by_columns.into(column + columns_before));
+  }
   __device__ __forceinline__ std::byte* entry(const QuickPort& port, int row, int column) const {
-    return port.at(static_cast<int>(by_rows.into(row + rows_before)),
-                   static_cast<int>(by_columns.into(column + columns_before)));
+    return port.at(row_of(row), column_of(column));
   }
 
   Divisor by_rows, by_columns;
@@ -241,48 +246,65 @@ __global__ __launch_bounds__(kThreads) void measure(Launch launch) {
   }
 }
 
-template <Element kElement>
-__global__ __launch_bounds__(kThreads, 4) void decode(Launch launch) {
+template <Element kElement, bool kPacked, DType kScale>
+__device__ __forceinline__ void decode_tile(const TiledTask& tiled, std::uint32_t group,
+                                            const Port* ports) {
   using Places = Chunks<kDecodeChunk, kThreads>;
-  std::uint32_t group;
-  const TiledTask& tiled = find_task(launch, group);
-  const Task& task = tiled.task;
+  using Scale = std::conditional_t<kScale == DType::kFloat32, std::uint32_t, std::uint8_t>;
+  // The tile is so narrow that a thread's chunks are in one column.
   const Places chunks(tiled, group);
-  const Rule rule = task.rule;
+  if (!chunks.live(0)) return;
+  const int top = chunks.row(0);
+  const int column = chunks.column(0);
+  const int step = kThreads >> chunks.bits;
   const Grid grid(tiled);
-  const QuickPort code_port(launch.ports[task.first_port]);
-  const QuickPort scale_port(launch.ports[task.first_port + 1]);
+  const QuickPort code_port(ports[0]);
+  QuickPort scale_port(ports[1]);
+  scale_port.origin = scale_port.at(0, grid.column_of(column));
+  const std::byte* from = code_port.at_byte(top, kPacked ? column >> 1 : column);
   uint2 codes[Places::kCount];
   std::uint32_t scales[Places::kCount];
 #pragma unroll
-  for (int j = 0; j < Places::kCount; ++j) {
-    if (!chunks.live(j)) continue;
-    const int row = chunks.row(j);
-    const int column = chunks.column(j);
-    if (rule.packed) {
-      codes[j].x =
-          __ldg(reinterpret_cast<const std::uint32_t*>(code_port.at_byte(row, column / 2)));
+  for (int j = 0; j < Places::kCount; ++j, from += step * code_port.down) {
+    const int row = top + j * step;
+    if (row >= chunks.bottom) continue;
+    if constexpr (kPacked) {
+      codes[j].x = __ldg(reinterpret_cast<const std::uint32_t*>(from));
     } else {
-      codes[j] = __ldg(reinterpret_cast<const uint2*>(code_port.at_byte(row, column)));
+      codes[j] = __ldg(reinterpret_cast<const uint2*>(from));
     }
-    const std::byte* const scale = grid.entry(scale_port, row, column);
-    scales[j] = rule.scale_dtype == DType::kFloat32
-                    ? __ldg(reinterpret_cast<const std::uint32_t*>(scale))
-                    : __ldg(reinterpret_cast<const std::uint8_t*>(scale));
+    scales[j] = __ldg(reinterpret_cast<const Scale*>(scale_port.at(grid.row_of(row), 0)));
   }
-  const float global = task.global_scale();
-  const QuickPort value_port(task.values);
+  const float global = tiled.task.global_scale();
+  const QuickPort value_port(tiled.task.values);
+  std::byte* to = value_port.at_byte(top, std::int64_t{column} * Values<kElement>::kBytesEach);
 #pragma unroll
-  for (int j = 0; j < Places::kCount; ++j) {
-    if (!chunks.live(j)) continue;
+  for (int j = 0; j < Places::kCount; ++j, to += step * value_port.down) {
+    if (top + j * step >= chunks.bottom) continue;
     float scale = bits_as<float>(scales[j]);
-    if (rule.scale_dtype == DType::kFloat8E8M0FNU) scale = from_e8m0(scales[j]);
-    if (rule.scale_dtype == DType::kFloat8E4M3FN)
+    if constexpr (kScale == DType::kFloat8E8M0FNU) scale = from_e8m0(scales[j]);
+    if constexpr (kScale == DType::kFloat8E4M3FN) {
       scale = global * __half2float(__nv_cvt_fp8_to_halfraw(static_cast<std::uint8_t>(scales[j]),
                                                             __NV_E4M3));
-    store_values<kElement>(rule.packed, codes[j], scale,
-                           value_port.at_byte(chunks.row(j), std::int64_t{chunks.column(j)} *
-                                                                 Values<kElement>::kBytesEach));
+    }
+    store_values<kElement, kPacked>(codes[j], scale, to);
+  }
+}
+
+template <Element kElement>
+__global__ __launch_bounds__(kThreads, 4) void decode(Launch launch) {
+  std::uint32_t group;
+  const TiledTask& tiled = find_task(launch, group);
+  const Rule rule = tiled.task.rule;
+  const Port* const ports = launch.ports + tiled.task.first_port;
+  if (rule.scale_dtype == DType::kFloat32) {
+    decode_tile<kElement, false, DType::kFloat32>(tiled, group, ports);
+  } else if (rule.scale_dtype == DType::kFloat8E4M3FN) {
+    decode_tile<kElement, true, DType::kFloat8E4M3FN>(tiled, group, ports);
+  } else if (rule.packed) {
+    decode_tile<kElement, true, DType::kFloat8E8M0FNU>(tiled, group, ports);
+  } else {
+    decode_tile<kElement, false, DType::kFloat8E8M0FNU>(tiled, group, ports);
   }
 }
 

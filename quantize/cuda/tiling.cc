@@ -46,10 +46,11 @@ std::uint32_t bits_for(std::int64_t count) {
 }
 
 /// Gives the tiles the widest shape that needs about the fewest of them.
-void tile_freely(TiledTask& tiled, std::int64_t chunk, std::uint32_t least_bits) {
+void tile_freely(TiledTask& tiled, std::int64_t chunk, std::uint32_t least_bits,
+                 std::int64_t widest = kValuesPerTile) {
   const Task& task = tiled.task;
   std::int64_t fewest = INT64_MAX;
-  for (std::uint32_t bits = least_bits; chunk << bits <= kValuesPerTile; ++bits) {
+  for (std::uint32_t bits = least_bits; chunk << bits <= widest; ++bits) {
     const std::int64_t columns = chunk << bits;
     const std::int64_t count =
         ceil_div(task.columns, columns) * ceil_div(task.rows, kValuesPerTile / columns);
@@ -72,7 +73,7 @@ void choose_method(TiledTask& tiled, const Port* ports) {
     if (task.rule.scale_dtype == DType::kBFloat16 || task.rule.scale_dtype == DType::kFloat16)
       return;
     tiled.method = Method::kDecode;
-    tile_freely(tiled, chunk, 2);
+    tile_freely(tiled, chunk, 2, kThreads * chunk);
   } else if (task.work != Work::kEncode) {
     tiled.method = task.work == Work::kMeasure ? Method::kMeasure : Method::kMeasured;
     tile_freely(tiled, chunk, 2);
