@@ -383,6 +383,26 @@ def test_codes_travel_and_only_straddling_blocks_go_wide():
         assert 0 < sent["measured"] - 64 * 512 < 128
 
 
+def caps_that_fit(link):
+    start(link)
+    mesh = sm.create_mesh({"x": 3})
+    out = sm.zeros((65, 264), "float64", sm.Layout([None, "x"], mesh))
+    q = sm.empty_quantized(out.shape, sm.Layout(["x", None], mesh), "fp8", block=(1, 128))
+    fits = []
+    for cap in np.geomspace(100, 100_000, 50).astype(int).tolist():
+        try:
+            fits.append(sm.Transfer(q, out, max_scratch=cap).scratch_bytes <= cap)
+        except sm.InvalidArgumentError:
+            fits.append(False)
+    return fits
+
+
+def test_more_scratch_is_never_too_little():
+    fits = run_on("store", caps_that_fit, 3)[0]
+    assert fits == sorted(fits)
+    assert set(fits) == {False, True}
+
+
 def lose_a_rank(link):
     start(link, timeout=20)
     mesh = sm.create_mesh({"x": 3})
