@@ -92,6 +92,7 @@ def on_ranks(
         return None
     jobs = {"": count} if isinstance(count, int) else count
     env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    env["SHARDMESH_ADDRESS"] = "127.0.0.1"
     env["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // sum(jobs.values()), 1))
     if not gpus:
         env["CUDA_VISIBLE_DEVICES"] = ""

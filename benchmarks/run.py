@@ -31,6 +31,8 @@ SUITES = {
     "creation-gpu": ("creation", "on_gpus"),
     "sync": ("sync", "run"),
     "sync-gpu": ("sync", "on_gpus"),
+    "publish": ("publish", "run"),
+    "publish-gpu": ("publish", "on_gpu"),
     "checkpoint": ("checkpoint", "run"),
     "kernels": ("kernels", "run"),
 }
@@ -44,6 +46,7 @@ NEED_GPU = {
     "quantized-gpu",
     "packing",
     "sync-gpu",
+    "publish-gpu",
     "kernels",
 }
 

@@ -161,7 +161,8 @@ class Publishing {
     bool waiting = options.keep_waiting && meeting_.rank() == 0;
     wire::FromDesk report = converse(request, [&] {
       deadline.check("rank 0 of the publisher");
-      if (!waiting || (waiting = options.keep_waiting())) return;
+      if (!waiting || options.keep_waiting()) return;
+      waiting = false;
       wire::ToDesk enough;
       enough.set_enough(true);
       line_.send(enough, [&] { deadline.check("its own desk"); });

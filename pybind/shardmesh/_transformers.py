@@ -69,7 +69,7 @@ def checkpoint_names(model: torch.nn.Module) -> Transform:
         for saved_as, part in converted.items():
             if (name := by_storage.get(part.untyped_storage())) is not None:
                 views[name][saved_as] = _view_like(tensors[name], blanks[name], part)
-        result = {}
+        result: dict[str, Any] = {}
         for name, own in views.items():
             is_whole = own and all(view is not None for view in own.values())
             result |= own if is_whole else {name: tensors[name]}

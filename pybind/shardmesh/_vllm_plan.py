@@ -85,7 +85,7 @@ class Destinations:
         return reload.plan_loads(self._model, metas)
 
     def _views(self, name: str) -> list[tuple[Box, torch.Tensor]] | None:
-        return None if self._plan is None else self._plan.get_dest(name)  # type: ignore[no-any-return]
+        return None if self._plan is None else self._plan.get_dest(name)
 
     def _is_coded(self, meta: ParamMeta) -> bool:
         """Whether the worker keeps it in fewer bits than a cast would survive."""

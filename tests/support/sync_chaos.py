@@ -12,6 +12,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -39,6 +40,16 @@ def usage():
     """Descriptors, threads, and resident bytes."""
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), pages * 4096
+
+
+def inventory(pid):
+    """Its descriptors and threads, by kind."""
+    kinds = collections.Counter()
+    for path in [*Path(f"/proc/{pid}/fd").iterdir(), *Path(f"/proc/{pid}/task").glob("*/comm")]:
+        with contextlib.suppress(OSError):
+            name = f"thread {path.read_text()}" if path.name == "comm" else os.readlink(path)
+            kinds[re.sub(r"\d+", "", name).strip()] += 1
+    return kinds
 
 
 def main_of(folder, route, role, rank):
@@ -180,14 +191,16 @@ def run(route, rounds, seed=0):
             stack.callback(chaos.kill, who)
         chaos.recover(120)
         victims = [who for who in chaos.processes if who[0] != "witness"]
-        faults, growth = collections.Counter(), {}
+        faults, growth, gained = collections.Counter(), {}, {}
         for watched, among in [(("publisher", 0), victims[2:]), (("witness", 0), victims)]:
             before = chaos.least_usage(watched)
+            had = inventory(chaos.processes[watched].pid)
             broken = chaos.counts["publisher", "broken"]
             for _ in range(rounds // 2):
                 faults[chaos.harm(rng, rng.choice(among))] += 1
                 chaos.recover(60)
             growth[watched[0]] = np.subtract(chaos.least_usage(watched), before).tolist()
+            gained[watched[0]] = inventory(chaos.processes[watched].pid) - had
             if watched[0] == "publisher":
                 assert chaos.counts["publisher", "broken"] == broken, (
                     "a subscriber failed the publisher"
@@ -195,7 +208,13 @@ def run(route, rounds, seed=0):
         calls = collections.Counter()
         for (_, kind), count in chaos.counts.items():
             calls[kind] += count
-        return {"faults": faults, "calls": calls, "growth": growth, "routes": sorted(chaos.routes)}
+        return {
+            "faults": faults,
+            "calls": calls,
+            "growth": growth,
+            "gained": gained,
+            "routes": sorted(chaos.routes),
+        }
 
 
 def run_apart(route, rounds):

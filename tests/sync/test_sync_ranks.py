@@ -166,6 +166,6 @@ def test_either_side_is_killed_frozen_and_restarted(route, rounds, links):
     # The three other subscribing processes may each have a line to the witness, and it to them.
     neighbours = 3 * (route == "neighbours")
     for descriptors, threads, resident in result["growth"].values():
-        assert descriptors <= 2 + 2 * neighbours
-        assert threads <= 1 + neighbours
+        assert descriptors <= 2 + 2 * neighbours, result
+        assert threads <= 1 + neighbours, result
         assert resident < 48 << 20
