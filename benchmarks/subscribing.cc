@@ -198,10 +198,13 @@ void count_deepseek(int experts) {
 }  // namespace
 }  // namespace shardmesh::sync
 
-int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
+int main(int argc, char** argv) try {
   if (argc == 3 && std::string(argv[1]) == "deepseek") {
     shardmesh::sync::count_deepseek(std::stoi(argv[2]));
   } else {
     shardmesh::sync::time_planning();
   }
+} catch (const std::exception& error) {
+  std::fputs(error.what(), stderr);
+  return 1;
 }

@@ -31,7 +31,6 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
         "docs/concepts.md",
         "docs/creation.md",
         "docs/models.md",
@@ -46,6 +45,16 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 )
 def test_the_snippets_run(page):
     execute(page)
+
+
+def test_the_readme():
+    execute("README.md", 1)
+
+
+def test_weight_sync():
+    execute("docs/weight-sync.md", 1)["publisher"].close()
+    pytest.importorskip("torch")
+    execute("docs/weight-sync.md", 2)["publisher"].close()
 
 
 def test_checkpoints():

@@ -8,6 +8,7 @@ more subscriber, the witness, is never harmed. Each process writes a line for ev
 import argparse
 import collections
 import contextlib
+import ctypes
 import json
 import multiprocessing
 import os
@@ -36,10 +37,16 @@ ROUTES = {
 }
 
 
+MALLINFO = ctypes.CDLL(None).mallinfo2
+MALLINFO.restype = type("Info", (ctypes.Structure,), {"_fields_": [("n", ctypes.c_size_t * 10)]})
+
+
 def usage():
-    """Descriptors, threads, and resident bytes."""
+    """Descriptors and threads; and the bytes that are resident, allocated, and kept by malloc."""
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), pages * 4096
+    _, _, _, _, mapped, _, _, in_use, free, _ = MALLINFO().n
+    handles = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+    return *handles, pages * 4096, mapped + in_use, free
 
 
 def inventory(pid):
