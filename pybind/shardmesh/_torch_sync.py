@@ -147,6 +147,7 @@ class _Side:
         return [torch.cuda.current_stream(gpu) for gpu in gpus] or None
 
     def close(self) -> None:
+        """Ends its connections."""
         self._own.close()
 
     def __enter__(self: _Self) -> _Self:
@@ -226,18 +227,23 @@ class Subscriber(_Side):
         return version
 
     def poll(self) -> int | None:
+        """The version on offer now, or None."""
         return self._own.poll()
 
     def published(self, *, timeout: float | None = None) -> dict[str, sm.TensorInfo]:
+        """Waits for an offer, and lists its tensors."""
         return self._own.published(timeout=timeout)
 
     def stats(self) -> dict[str, int]:
+        """How many plans it has made, and the bytes that each route has brought."""
         return self._own.stats()
 
     @property
     def version(self) -> int | None:
+        """The version that the tensors hold, or None."""
         return self._own.version
 
     @property
     def name(self) -> str:
+        """As publishers report it."""
         return self._own.name

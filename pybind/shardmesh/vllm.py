@@ -186,6 +186,7 @@ class Publisher:
                 )
 
     def close(self) -> None:
+        """Ends its connections. The servers keep the weights that they have."""
         self._own.close()
 
     def __enter__(self: _Self) -> _Self:

@@ -37,6 +37,10 @@ def test_the_examples_in_the_help_run(cli, command, tmp_path, monkeypatch):
     (tmp_path / "rules.json").write_text('{"*": "[tp,...]"}')
     safetensors.numpy.save_file({"w": np.zeros(4)}, "model.safetensors")
     cli.out("reshard", "model.safetensors", "checkpoint", "--mesh", "tp=2", "--rules", "rules.json")
+    (tmp_path / "llama").mkdir()
+    (tmp_path / "llama" / "config.json").write_text("{}")
+    layer = {"mlp.up_proj.weight": np.ones((128, 128), np.float32)}
+    safetensors.numpy.save_file(layer, "llama/model.safetensors")
     examples = re.findall(r"^  shardmesh (.*)$", cli.out(*command, "--help"), re.MULTILINE)
     assert examples
     for example in examples:

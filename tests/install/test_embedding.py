@@ -63,7 +63,7 @@ def test_subproject_without_cuda_or_mpi_adds_only_the_library(tmp_path):
     made = {
         re.search(r" (?:-o|qc) (\S+)", command)[1]
         for command in commands
-        if "protoc" not in command
+        if "--cpp_out" not in command
     }
     assert {file for file in made if not file.endswith(".o")} == {
         "reshard",
