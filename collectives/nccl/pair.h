@@ -24,7 +24,7 @@ class Pair {
                     const Patience& patience) = 0;
 };
 
-/// Both ends give the same `unique_id()`. They connect in the background.
+/// Both ends give the same `unique_id()`. They connect at their first `pass`.
 std::unique_ptr<Pair> make_pair(int gpu, const std::string& id, bool sends);
 
 }  // namespace shardmesh::nccl

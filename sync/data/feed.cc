@@ -151,10 +151,7 @@ void Feed::request(std::uint32_t round, std::size_t parcel, bool checksums,
     ring_ = direct::map_segment(segment, 0, kRingSlots * kHostParcelBytes);
     fetch.set_with_ring(true);
   }
-  if (route_ == wire::NCCL && !pair_) {
-    fetch.set_nccl_id(nccl::unique_id());
-    pair_ = nccl::make_pair(porter_.memory().ordinal, fetch.nccl_id(), /*sends=*/false);
-  }
+  if (route_ == wire::NCCL && !pair_) fetch.set_nccl_id(nccl_id_ = nccl::unique_id());
   line_.send(request, patience);
   if (segment) line_.send_descriptor(segment.get(), patience);
 }
@@ -167,6 +164,7 @@ void Feed::receive(const Parcels& parcels, std::size_t parcel, const Patience& p
     line_.read(porter_.host_room(), parcels.bytes(parcel), patience);
     porter_.unpack(parcels, parcel, porter_.host_room());
   } else {
+    if (!pair_) pair_ = nccl::make_pair(porter_.memory().ordinal, nccl_id_, /*sends=*/false);
     pair_->pass(porter_.gpu_room(), parcels.bytes(parcel), porter_.queue(), [&] {
       patience();
       // The source speaks out of turn only to say that it has failed.

@@ -91,6 +91,7 @@ class Feed {
 
   std::optional<Borrower> borrower_;
   std::shared_ptr<char> ring_;
+  std::string nccl_id_;
   std::unique_ptr<nccl::Pair> pair_;
 };
 

@@ -109,8 +109,6 @@ class Clerk {
       ring_ = direct::map_segment(line_.receive_descriptor(while_held), 0,
                                   kRingSlots * kHostParcelBytes);
     }
-    if (route_ == wire::NCCL && !pair_)
-      pair_ = nccl::make_pair(porter_->memory().ordinal, request.nccl_id(), /*sends=*/true);
     const Parcels& parcels = parcels_for(request);
     const std::size_t parcel = request.parcel();
     const std::int64_t bytes = parcels.bytes(parcel);
@@ -137,6 +135,7 @@ class Clerk {
     } else if (route_ == wire::NCCL) {
       pack(nullptr);
       reply();
+      if (!pair_) pair_ = nccl::make_pair(porter_->memory().ordinal, request.nccl_id(), true);
       pair_->pass(porter_->gpu_room(), bytes, porter_->queue(), [&] {
         offer_->check();
         if (line_.is_hung_up()) throw Hangup("the reader has gone");

@@ -165,9 +165,8 @@ def test_either_side_is_killed_frozen_and_restarted(route, rounds, links):
     assert result["calls"]["pulled"] > rounds
     # The three other subscribing processes may each have a line to the witness, and it to them.
     neighbours = 3 * (route == "neighbours")
-    for descriptors, threads, resident, allocated, kept in result["growth"].values():
+    for descriptors, threads, resident, allocated, _ in result["growth"].values():
         assert descriptors <= 2 + 2 * neighbours, result
         assert threads <= 1 + neighbours, result
         assert allocated < 24 << 20, result
-        # NCCL frees some 40 MB for each communicator, which malloc keeps, for each of its threads.
-        assert resident - max(kept, 0) * (route == "nccl") < 48 << 20, result
+        assert resident < 48 << 20, result
