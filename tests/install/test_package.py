@@ -99,8 +99,8 @@ def public_things(module):
 
 @pytest.mark.parametrize("name", ["", *MODULES])
 def test_everything_public_has_a_docstring(name):
-    if name in ("jax", "torch"):
-        pytest.importorskip(name)
+    if framework := {"jax": "jax", "torch": "torch", "vllm": "torch"}.get(name):
+        pytest.importorskip(framework)
     module = importlib.import_module(f"shardmesh.{name}".rstrip("."))
     things = {"the module": module, **dict(public_things(module))}
     assert ", ".join(label for label, value in things.items() if not has_prose(value)) == ""
