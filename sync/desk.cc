@@ -205,22 +205,23 @@ void Desk::serve(double now) {
 }
 
 void Desk::end_phase(const wire::FromDesk& answer, Phase next) {
-  for (Seat& seat : seats_) {
-    if (std::exchange(seat.waiting, false)) answer_(*seat.caller, answer);
+  for (auto seat = seats_.rbegin(); seat != seats_.rend(); ++seat) {
+    if (std::exchange(seat->waiting, false)) answer_(*seat->caller, answer);
   }
   phase_ = next;
 }
 
 void Desk::refuse_call(const wire::Problem& problem, Phase next) {
   const wire::FromDesk answer = answer_with(problem);
-  end_phase(answer, next);
   problem_.reset();
-  if (next != Phase::kBroken) return;
-  problem_ = answer.problem();
-  on_offer_ = false;
-  // A lease whose members have read is whole, whatever happens now.
-  confirm_leases(0, /*at_once=*/true);
-  while (!leases_.empty()) end_lease(leases_.begin(), &*problem_);
+  if (next == Phase::kBroken) {
+    problem_ = answer.problem();
+    on_offer_ = false;
+    // A lease whose members have read is whole, whatever happens now.
+    confirm_leases(0, /*at_once=*/true);
+    while (!leases_.empty()) end_lease(leases_.begin(), &answer.problem());
+  }
+  end_phase(answer, next);
 }
 
 wire::FromDesk Desk::describe_offer() const {

@@ -77,7 +77,8 @@ class Desk {
   void begin_call(double now);
   void drain(double now);
   void serve(double now);
-  /// Answers all the ranks that wait, and goes on to `next`.
+  /// Answers all the ranks that wait, and goes on to `next`. Rank 0 hears last of all callers,
+  /// because it may then end, and the desk with it.
   void end_phase(const wire::FromDesk& answer, Phase next);
   void refuse_call(const wire::Problem& problem, Phase next);
 

@@ -84,6 +84,21 @@ class DeskTest : public ::testing::Test {
              }};
 };
 
+TEST(DeskOrderTest, RankZeroWhichMayThenEndIsAnsweredLast) {
+  std::vector<Desk::Caller> heard;
+  Desk desk(3, 100, [&](Desk::Caller caller, const wire::FromDesk&) { heard.push_back(caller); });
+  wire::ToDesk request;
+  for (const int rank : {0, 1, 2}) {
+    request.mutable_arrive()->set_rank(rank);
+    request.mutable_arrive()->set_size(3);
+    request.mutable_arrive()->set_patience(kTimeout);
+    desk.hear(rank, request, 0);
+  }
+  request.mutable_step();
+  for (const int rank : {0, 1, 2}) desk.hear(rank, request, 0);
+  EXPECT_EQ(heard, (std::vector<Desk::Caller>{2, 1, 0, 2, 1, 0}));
+}
+
 TEST_F(DeskTest, WaitsForThoseThatHaveBegunAndLetsNoMoreIn) {
   offer(1, 1);
   begin(2, "quick");
