@@ -41,6 +41,11 @@ std::int64_t StoredTensor::shard_bytes(std::size_t shard) const {
   return num_elements(shard_shape(shard)) * size_of(dtype) / packing;
 }
 
+bool StoredTensor::is_tied_to(const StoredTensor& other) const {
+  return num_elements(shape) > 0 && !foreign && dtype == other.dtype && shards == other.shards &&
+         grid == other.grid;
+}
+
 std::string Catalog::path_of(std::size_t file) const { return join_path(folder, files[file].name); }
 
 const StoredTensor* Catalog::find(std::string_view name) const {
@@ -51,9 +56,9 @@ const StoredTensor* Catalog::find(std::string_view name) const {
 
 void Catalog::check_readable(const StoredTensor& tensor) const {
   if (!tensor.foreign) return;
-  fail<CheckpointError>("cannot use {}: tensor {}: {}; the others can be read if a rule skips it",
-                        quote_path(path_of(tensor.shards[0].file)), quote(tensor.name),
-                        tensor.foreign->problem);
+  fail<CheckpointError>(
+      "cannot use {}: tensor {}: {}; the others can be read if select or a rule skips it",
+      quote_path(path_of(tensor.shards[0].file)), quote(tensor.name), tensor.foreign->problem);
 }
 
 std::map<std::string, Dims> Catalog::shapes() const {

@@ -24,6 +24,11 @@ struct StoredShard {
   std::size_t file = 0;
   std::int64_t offset = 0;
   std::vector<std::uint32_t> checksums;  ///< By chunk.
+  /// If not 0, what starts at `offset` is an archive of `torch.save` of this size, which has the
+  /// elements in any order.
+  std::int64_t archive_bytes = 0;
+
+  bool operator==(const StoredShard&) const = default;
 };
 
 /// A tensor of a plain file that can be listed but not read.
@@ -49,6 +54,38 @@ struct StoredTensor {
   ShardRanges ranges(std::size_t shard) const;
   Dims shard_shape(std::size_t shard) const;
   std::int64_t shard_bytes(std::size_t shard) const;
+  /// Whether the two are the same bytes of the same files, as tied tensors are.
+  bool is_tied_to(const StoredTensor& other) const;
+};
+
+/// From a container to one of its items.
+struct Step {
+  enum class Kind : std::uint8_t { kText, kInteger, kList, kTuple };
+
+  Kind kind;
+  std::string key;
+};
+using Path = std::vector<Step>;
+
+/// A leaf of a State that is no tensor.
+struct StoredValue {
+  std::string name;
+  Path path;
+  std::string encoded;
+  /// Of the job that saved it, if it is a PerRank. Then `by_rank` stands for `encoded`.
+  std::int32_t num_ranks = 0;
+  std::map<std::int32_t, std::string> by_rank;
+  std::optional<StoredShard> archive;  ///< Stands for `encoded` in PyTorch's folders.
+  std::string problem;                 ///< Why that cannot be read, where the metadata shows it.
+};
+
+/// What the file of values calls its one tensor.
+inline constexpr std::string_view kValuesName = "values";
+
+/// For a save that only some of a job's processes made, without the others knowing.
+struct Parts {
+  std::string save;  ///< Equal for the saves that the job's ranks made to the folder in one turn.
+  bool joined = false;  ///< Whether several such saves make up the checkpoint.
 };
 
 struct StoredFile {
@@ -59,7 +96,7 @@ struct StoredFile {
   std::uint64_t stamp = 0;  ///< Of a plain file, from when its header was read.
 };
 
-enum class Format : std::uint8_t { kShardmesh, kSafetensors, kHuggingFace };
+enum class Format : std::uint8_t { kShardmesh, kSafetensors, kHuggingFace, kTorch };
 
 /// Where every element of a checkpoint is, whatever its format.
 struct Catalog {
@@ -69,6 +106,12 @@ struct Catalog {
   std::vector<StoredTensor> tensors;  ///< Sorted by name.
   /// Equal for copies of one checkpoint. Where there are no checksums, it covers only the headers.
   std::uint64_t identity = 0;
+  std::vector<StoredValue> values;          ///< In their saved order. See `read_values`.
+  std::optional<StoredTensor> values_file;  ///< A saved folder's values, as bytes.
+  std::optional<Parts> parts;
+  std::map<std::string, std::string> metadata;  ///< Of plain files' headers.
+  std::string stem = "model";                   ///< Of the names of a Hugging Face folder's files.
+  bool is_pipeline = false;  ///< Of diffusers. Each name starts with that of a subfolder.
 
   /// Reads the index or the headers at `path`. Throws CheckpointError.
   static Catalog open(const std::string& path);

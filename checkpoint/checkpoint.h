@@ -3,20 +3,23 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "shardmesh/checkpoint/error.h"
+#include "shardmesh/checkpoint/state.h"
 #include "shardmesh/device/device.h"
 #include "shardmesh/device/quantized.h"
 #include "shardmesh/notation/rules.h"
 
 /// Sharded checkpoints in safetensors files; `docs/checkpoints.md` has the format and the
-/// guarantees. A `path` to read is a saved folder, a `.safetensors` file, or a Hugging Face folder.
+/// guarantees. A `path` to read is a saved folder, a `.safetensors` file, a Hugging Face folder, or
+/// a folder of `torch.distributed.checkpoint`.
 ///
-/// Every call is done on return, and throws InvalidArgument or CheckpointError. Threads may call
-/// them at once.
+/// Every call but `save_async` is done on return. They throw InvalidArgument or CheckpointError.
+/// Threads may call them at once.
 namespace shardmesh {
 
 using NamedTensors = std::map<std::string, DTensor>;
@@ -32,10 +35,24 @@ struct CheckpointOptions {
   bool progress_bar = true;
   /// Called on the caller's thread with this process's bytes. It may throw to stop the work.
   std::function<void(std::int64_t done, std::int64_t total)> on_progress;
+
+  /// Patterns for the stored names to read. None means all.
+  std::vector<std::string> select;
+  /// Pairs of a stored name and the name to use for it; the first that fits decides. What a `*`
+  /// matches in the one replaces that `*` in the other.
+  std::vector<std::pair<std::string, std::string>> rename;
+  /// Whether a load fails on a name that the checkpoint lacks.
+  bool strict = true;
+  /// Whether a save compares replicas in full, and not just the small ones and the others' starts.
+  bool check_replicas = false;
+  /// Ranks of this job that call the save or load, besides those that hold a device of its meshes.
+  std::vector<int> ranks;
+  /// Called on the caller's thread. The default prints to standard error.
+  std::function<void(const std::string&)> on_warning;
 };
 
-// All processes that hold a device of any of the meshes make the same call to these. An error
-// on one is an error on all.
+// All processes that hold a device of any of the meshes call these, each with at least the tensors
+// that it holds. An error on one is an error on all.
 
 /// Replaces the checkpoint in `directory` at one stroke, or leaves it as it was.
 void save(const std::string& directory, const NamedTensors& tensors,
@@ -69,6 +86,46 @@ void load_into(const std::string& path, const NamedViews& outs,
 template <>
 void load_into<void>(const std::string&, const NamedViews&, const CheckpointOptions&);
 
+// The same for nested state. Unless it is one dict of tensors, or `ranks` is set, every rank of the
+// job calls the save.
+
+void save_state(const std::string& directory, const State& state,
+                const CheckpointOptions& options = {}, Device& device = default_device());
+
+struct LoadedState {
+  State state;
+  std::vector<std::string> missing;     ///< What the checkpoint lacks; it is left as it was given.
+  std::vector<std::string> unexpected;  ///< What this process's state had no place for.
+};
+
+/// Fills the Views in `state`, and returns it with a new tensor for each Layout and with the stored
+/// plain values.
+LoadedState load_state(const std::string& path, State state, const CheckpointOptions& options = {},
+                       Device& device = default_device());
+
+/// A save that goes on in the background. Copies refer to the same one. Threads may share it.
+class PendingSave {
+ public:
+  class Task;
+
+  explicit PendingSave(std::shared_ptr<Task> task) : task_(std::move(task)) {}
+
+  bool done() const;
+  /// Returns when the checkpoint is committed, or throws the save's error.
+  void wait() const;
+
+ private:
+  std::shared_ptr<Task> task_;
+};
+
+/// Copies this process's share to host memory, in stream order, and saves that in the background.
+/// Any later save first waits for it. An error that `wait` has not thrown is thrown by the next
+/// save, or else is printed at exit, with status 1. It reports no progress.
+PendingSave save_async(const std::string& directory, const State& state,
+                       const CheckpointOptions& options = {}, Device& device = default_device());
+/// Frees the host memory that `save_async` keeps for its next call, once no save is using it.
+void free_snapshot_memory();
+
 // The rest work from files alone, in one process and with no device.
 
 struct CheckpointInfo {
@@ -87,14 +144,17 @@ struct CheckpointInfo {
     std::int64_t bytes;
   };
 
-  std::string format;  ///< "shardmesh", "safetensors" or "huggingface".
+  std::string format;  ///< "shardmesh", "safetensors", "huggingface" or "dcp".
   bool has_checksums = false;
   std::map<std::string, Tensor> tensors;
   std::vector<File> files;
+  std::vector<std::string> values;  ///< The names of the plain values.
 };
 
-/// Reads only the index or the headers.
+/// Reads no tensor's data.
 CheckpointInfo inspect_checkpoint(const std::string& path);
+/// Under the names that the options select and give.
+CheckpointInfo inspect_checkpoint(const std::string& path, const CheckpointOptions& options);
 
 /// Reads every byte that has a checksum, and describes each damaged file. Throws if the index or
 /// the headers that stand for it cannot be read.
@@ -109,7 +169,7 @@ inline constexpr std::int64_t kDefaultFileBytes = 5'000'000'000;
 
 /// Writes whole tensors: to one file if `destination` ends in ".safetensors", and else to a Hugging
 /// Face folder, in files of at most `max_file_bytes` of data unless a tensor is larger. It replaces
-/// the weights there at one stroke.
+/// the weights there at one stroke. A folder also gets the source's config and tokenizer files.
 void export_safetensors(const std::string& path, const std::string& destination,
                         const CheckpointOptions& options = {},
                         std::int64_t max_file_bytes = kDefaultFileBytes);

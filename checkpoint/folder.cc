@@ -97,8 +97,12 @@ Folder::~Folder() {
 }
 
 // NOLINTNEXTLINE(readability-make-member-function-const): it changes what the descriptor holds.
+bool Folder::try_lock() {
+  return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
 void Folder::lock() {
-  if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  if (!try_lock()) {
     fail<CheckpointError>(
         "another save is writing to {}; wait for it, or if these are ranks of one job, call "
         "initialize and put the tensors on a mesh that spans them",

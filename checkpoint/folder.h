@@ -37,6 +37,7 @@ class Folder {
   const std::string& path() const { return path_; }
   /// Keeps other writers out, where the file system has locks. Throws if one is in.
   void lock();
+  bool try_lock();
 
   /// Atomic, and replaces `to`.
   void rename(std::string_view from, std::string_view to) const;

@@ -15,7 +15,7 @@
 namespace shardmesh::checkpoint {
 namespace {
 
-constexpr std::int64_t kVersion = 1;
+constexpr std::int64_t kLatestVersion = 2;
 constexpr std::size_t kDigits = 8;
 
 /// Appends "[a,b]", where `write` appends each item.
@@ -167,12 +167,22 @@ std::string write_index(const Catalog& catalog) {
                        file.bytes, file.header_bytes, file.header_checksum,
                        JsonText(file.name).text());
   });
-  out += ",\n\"format\":\"shardmesh\",\n\"tensors\":{";
+  out += ",\n\"format\":\"shardmesh\",\n";
+  if (const std::optional<Parts>& parts = catalog.parts) {
+    out += fmt::format("\"parts\":{{\"joined\":{:d},\"save\":{}}},\n", parts->joined,
+                       JsonText(parts->save).text());
+  }
+  out += "\"tensors\":{";
   for (const StoredTensor& tensor : catalog.tensors) {
     out += &tensor == catalog.tensors.data() ? "\n" : ",\n";
     write_tensor(out, tensor);
   }
-  out += fmt::format("}},\n\"version\":{}", kVersion);
+  out += "},\n";
+  if (catalog.values_file) {
+    write_tensor(out, *catalog.values_file);
+    out += ",\n";
+  }
+  out += fmt::format("\"version\":{}", catalog.parts || catalog.values_file ? 2 : 1);
   std::string canonical = out + '}';
   std::erase(canonical, '\n');
   out += fmt::format(",\n\"checksum\":\"{:08x}\"}}\n", crc32c(canonical));
@@ -187,9 +197,10 @@ Catalog parse_index(std::string_view text) {
   const JsonDocument document(text);
   const JsonValue root = document.root();
   if (root["format"].string() != "shardmesh") fail("it is not a shardmesh index");
-  if (const std::int64_t version = root["version"].count(); version != kVersion) {
-    fail("it has format version {}, and this shardmesh reads version {}{}", version, kVersion,
-         version > kVersion ? "; upgrade shardmesh" : "");
+  const std::int64_t version = root["version"].count();
+  if (version < 1 || version > kLatestVersion) {
+    fail("it has format version {}, and this shardmesh reads versions 1 to {}{}", version,
+         kLatestVersion, version > kLatestVersion ? "; upgrade shardmesh" : "");
   }
   Catalog catalog;
   for (const JsonValue& file : root["files"].items()) catalog.files.push_back(read_file(file));
@@ -197,6 +208,15 @@ Catalog parse_index(std::string_view text) {
     for_tensor(tensor.key(),
                [&] { catalog.tensors.push_back(read_tensor(tensor, catalog.files)); });
   }
+  if (const auto values = root.find(kValuesName); values && version >= 2) {
+    const StoredTensor& file = catalog.values_file.emplace(read_tensor(*values, catalog.files));
+    if (file.dtype != DType::kUInt8 || file.shape.size() != 1 ||
+        file.shape[0] > limits::kValueBytes) {
+      fail("its values are not a list of at most {} bytes", limits::kValueBytes);
+    }
+  }
+  if (const auto parts = root.find("parts"); parts && version >= 2)
+    catalog.parts = {std::string((*parts)["save"].string()), (*parts)["joined"].count() != 0};
   for (const StoredFile& file : catalog.files) check_inside_folder(file.name);
   catalog.sort_tensors();
   // Last, because the faults above can be named more exactly.

@@ -11,9 +11,6 @@
 namespace shardmesh::checkpoint {
 
 inline constexpr std::string_view kIndexName = "shardmesh.index.json";
-inline constexpr std::string_view kWeightMapName = "model.safetensors.index.json";
-/// A Hugging Face folder's only file, where there is just one.
-inline constexpr std::string_view kLoneFileName = "model.safetensors";
 
 std::string write_index(const Catalog& catalog);
 /// Leaves the folder unset. Throws InvalidArgument unless each element is in exactly one shard,

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "shardmesh/checkpoint/checksum.h"
+#include "shardmesh/checkpoint/dcp/archive.h"
 #include "shardmesh/checkpoint/error.h"
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/checkpoint/scales.h"
@@ -76,6 +77,34 @@ const char* dequantise(const Read& read, std::int64_t first, const char* codes,
     }
   }
   return reinterpret_cast<const char*>(values.data());
+}
+
+dcp::Elements locate(const File& file, const StoredTensor& tensor, std::size_t s) {
+  const StoredShard& shard = tensor.shards[s];
+  if (shard.archive_bytes == 0) return {{shard.offset, shard.offset + tensor.shard_bytes(s)}};
+  Dims shape = tensor.shard_shape(s);
+  if (tensor.packing > 1) shape.back() /= tensor.packing;
+  try {
+    return dcp::find_elements([&](Range bytes) { return file.read(bytes); },
+                              {shard.offset, shard.offset + shard.archive_bytes}, tensor.dtype,
+                              shape);
+  } catch (const InvalidArgument& error) {
+    fail<CheckpointError>("cannot use {}: {}", quote_path(file.path()), error.what());
+  }
+}
+
+/// All of a shard whose elements are stored in another order, row-major.
+std::shared_ptr<char> straighten(const File& file, const StoredTensor& tensor, std::size_t s,
+                                 const dcp::Elements& elements) {
+  const auto stored = allocate_pageable(elements.bytes.size());
+  file.read(elements.bytes, stored.get());
+  ShardRanges ranges = tensor.ranges(s);
+  for (Range& range : ranges.back()) range = in_bytes(range, tensor);
+  auto dense = allocate_pageable(tensor.shard_bytes(s));
+  copy_on_host(copies_between({ranges, tensor.dtype, elements.strides},
+                              Portion::dense(ranges, tensor.dtype)),
+               stored.get(), dense.get());
+  return dense;
 }
 
 /// The first tensor whose bytes a file of `size` lacks, or else `fallback`.
@@ -175,7 +204,8 @@ void Reader::flush() {
       tasks.push_back({first->tensor,
                        first->shard,
                        {at, std::min(at + kTaskBytes, wanted.stop)},
-                       {first, last}});
+                       {first, last},
+                       at == start});
     }
   }
   run(tasks);
@@ -183,7 +213,7 @@ void Reader::flush() {
 
 std::vector<std::string> Reader::verify() {
   std::vector<std::vector<Task>> by_file(catalog_.files.size());
-  for (const StoredTensor& tensor : catalog_.tensors) {
+  const auto add_tasks = [&](const StoredTensor& tensor) {
     for (std::size_t s = 0; s < tensor.shards.size(); ++s) {
       const std::int64_t bytes = tensor.shard_bytes(s);
       // Even an empty shard has a task, so that its file's header is checked.
@@ -192,7 +222,9 @@ std::vector<std::string> Reader::verify() {
             {&tensor, s, {at, std::min(at + kTaskBytes, bytes)}});
       }
     }
-  }
+  };
+  std::ranges::for_each(catalog_.tensors, add_tasks);
+  if (catalog_.values_file) add_tasks(*catalog_.values_file);
   std::vector<std::string> faults;
   for (std::vector<Task>& tasks : by_file) {
     std::sort(tasks.begin(), tasks.end(), [](const Task& a, const Task& b) {
@@ -241,7 +273,13 @@ std::int64_t Reader::run(const Task& task) const {
   const File& file = files_.at(shard.file);
   std::int64_t done = task.reads.empty() ? task.bytes.size() : 0;
   std::vector<std::vector<BoxOp>> parts(task.reads.size());
-  for (std::int64_t at = task.bytes.start; at < task.bytes.stop; at += kChunkBytes) {
+  const dcp::Elements elements = locate(file, *task.tensor, task.shard);
+  // Any part of such a shard is spread over all of it, so one task does the work of all.
+  if (!elements.strides.empty() && !task.is_first) return 0;
+  const std::shared_ptr<char> dense =
+      elements.strides.empty() ? nullptr : straighten(file, *task.tensor, task.shard, elements);
+  const std::int64_t stop = dense ? shard_bytes : task.bytes.stop;
+  for (std::int64_t at = task.bytes.start; at < stop; at += kChunkBytes) {
     const Range chunk{at, std::min(at + kChunkBytes, shard_bytes)};
     const Range units{chunk.start * task.tensor->packing, chunk.stop * task.tensor->packing};
     bool wanted = task.reads.empty();
@@ -251,8 +289,10 @@ std::int64_t Reader::run(const Task& task) const {
     }
     if (!wanted) continue;
 
-    const std::int64_t start = shard.offset + chunk.start;
-    if (catalog_.has_checksums()) {
+    const std::int64_t start = elements.bytes.start + chunk.start;
+    if (dense) {
+      std::copy_n(dense.get() + chunk.start, chunk.size(), buffer);
+    } else if (catalog_.has_checksums()) {
       file.read({start, start + chunk.size()}, buffer);
       if (crc32c({buffer, buffer + chunk.size()}) != shard.checksums[at / kChunkBytes]) {
         fail<CheckpointError>("{} is damaged: bytes {} to {} do not match their checksum",

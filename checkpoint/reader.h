@@ -56,6 +56,7 @@ class Reader {
     std::size_t shard;
     Range bytes;                  // Of the shard; starts at a chunk.
     std::span<const Read> reads;  // None to check it only.
+    bool is_first = false;        // Of those for the same reads.
   };
 
   void run(std::span<const Task> tasks);

@@ -8,6 +8,7 @@
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/checkpoint/safetensors.h"
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/wait.h"
 
 namespace shardmesh::checkpoint {
 namespace {
@@ -40,9 +41,11 @@ void remove_remains(const Folder& folder) {
 
 }  // namespace
 
-Replacement::Replacement(const std::string& directory) : folder_(directory), index_(prepare()) {}
+Replacement::Replacement(const std::string& directory, const std::function<bool()>& is_patient)
+    : folder_(directory), index_(prepare(is_patient)) {}
 
-File Replacement::prepare() {
+File Replacement::prepare(const std::function<bool()>& is_patient) {
+  if (is_patient) wait_until([&] { return folder_.try_lock() || !is_patient(); });
   folder_.lock();
   remove_remains(folder_);
   return File::create(join_path(folder_.path(), draft_name(kIndexName, generation_)));
@@ -88,9 +91,11 @@ void Replacement::commit(const Catalog& catalog, const std::function<void()>& ke
   }
   committed_ = true;
   folder_.sync();
+  std::set<std::string_view> listed;
+  for (const StoredFile& file : catalog.files) listed.insert(file.name);
   folder_.sweep([&](const std::string& name) {
     keep_alive();
-    return save_generation(name).value_or(generation_) != generation_;
+    return save_generation(name) && !listed.contains(name);
   });
 }
 

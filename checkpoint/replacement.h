@@ -12,8 +12,10 @@ namespace shardmesh::checkpoint {
 /// Unless it commits, it removes the files of its generation, whoever wrote them.
 class Replacement {
  public:
-  /// Locks the folder, and removes what killed saves have left there.
-  explicit Replacement(const std::string& directory);
+  /// Locks the folder, and removes what killed saves have left there. It waits for another save's
+  /// lock as long as `is_patient` says.
+  explicit Replacement(const std::string& directory,
+                       const std::function<bool()>& is_patient = nullptr);
   Replacement(const Replacement&) = delete;
   Replacement& operator=(const Replacement&) = delete;
   ~Replacement();
@@ -27,7 +29,7 @@ class Replacement {
   void commit(const Catalog& catalog, const std::function<void()>& keep_alive);
 
  private:
-  File prepare();
+  File prepare(const std::function<bool()>& is_patient);
 
   Folder folder_;
   std::string generation_ = new_generation();

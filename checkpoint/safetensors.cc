@@ -41,18 +41,20 @@ std::string take_dtype(std::string_view text, Header::Entry& entry) {
   return "";
 }
 
-/// Checks that it is null or an object of strings, and looks for the mark.
-bool marks_shards(const JsonValue& metadata) {
-  if (metadata.kind() == JsonValue::Kind::kOther && metadata.canonical() == "null") return false;
-  bool marked = false;
+/// It is null, or an object of strings.
+void read_metadata(const JsonValue& metadata, Header& header) {
+  if (metadata.kind() == JsonValue::Kind::kOther && metadata.canonical() == "null") return;
   for (const JsonValue& member : metadata.members()) {
     if (member.kind() != JsonValue::Kind::kString) {
       fail("its metadata has {} for {}, and may have only strings", quote(member.canonical()),
            quote(member.key()));
     }
-    marked |= member.key() == kMarkKey && member.string() == kMarkValue;
+    if (member.key() == kMarkKey && member.string() == kMarkValue) {
+      header.holds_shards = true;
+    } else {
+      header.metadata.emplace(member.key(), member.string());
+    }
   }
-  return marked;
 }
 
 Header::Entry read_entry(const JsonValue& value) {
@@ -135,7 +137,7 @@ Header parse_header(std::string_view json, std::int64_t data_bytes) {
   Header header;
   for (const JsonValue& member : document->root().members()) {
     if (member.key() == kMetadataKey) {
-      header.holds_shards = marks_shards(member);
+      read_metadata(member, header);
       continue;
     }
     try {
@@ -153,10 +155,15 @@ Header parse_header(std::string_view json, std::int64_t data_bytes) {
 
 std::string write_header(const Header& header) {
   std::string out(kLengthBytes, '\0');
+  std::map<std::string, std::string> metadata = header.metadata;
+  if (header.holds_shards) metadata[std::string(kMarkKey)] = kMarkValue;
   // Transformers refuses a file that does not name a framework.
-  out += fmt::format(R"({{"{}":{{"{}":"{}"}})", kMetadataKey,
-                     header.holds_shards ? kMarkKey : "format",
-                     header.holds_shards ? kMarkValue : "pt");
+  if (!header.holds_shards) metadata.emplace("format", "pt");
+  std::vector<std::string> members;
+  members.reserve(metadata.size());
+  for (const auto& [key, value] : metadata)
+    members.push_back(JsonText(key).text() + ':' + JsonText(value).text());
+  out += fmt::format(R"({{"{}":{{{}}})", kMetadataKey, fmt::join(members, ","));
   for (const Header::Entry& entry : header.entries) {
     Dims shape = entry.shape;
     if (entry.dtype == DType::kComplex128) shape.push_back(2);

@@ -26,6 +26,7 @@ struct Header {
 
   std::vector<Entry> entries;  ///< In the order of their data, which has no gaps.
   bool holds_shards = false;   ///< The entries are parts of a checkpoint's tensors.
+  std::map<std::string, std::string> metadata;  ///< The rest of it.
 };
 
 /// Where the data starts in a file that begins with `start`: 64 bytes, or all if it has fewer.

@@ -1,23 +1,48 @@
 #include "shardmesh/checkpoint/team.h"
 
 #include <algorithm>
+#include <set>
 
 #include "shardmesh/checkpoint/error.h"
+#include "shardmesh/checkpoint/path.h"
 #include "shardmesh/collectives/communicator.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
 
 namespace shardmesh::checkpoint {
 
-Team::Team(std::string operation, const std::vector<Mesh>& meshes, std::uint64_t fingerprint,
-           const std::string& description, std::vector<std::string> names)
+std::vector<std::int32_t> callers_of(std::string_view operation, const std::vector<Mesh>& meshes,
+                                     const std::vector<int>& ranks) {
+  const auto session = Session::current();
+  const std::vector<std::int32_t> holders = session->processes_of(operation, meshes);
+  std::set<std::int32_t> callers(holders.begin(), holders.end());
+  const std::vector<std::int32_t> job = whole_jobs_of({});
+  for (const int rank : ranks) {
+    if (rank < 0 || rank >= std::ssize(job))
+      fail("{}: ranks has {}, but this job's are 0 to {}", operation, rank, job.size() - 1);
+    callers.insert(job[rank]);
+  }
+  if (callers.empty()) return {session->self()};
+  return {callers.begin(), callers.end()};
+}
+
+std::vector<std::int32_t> whole_jobs_of(const std::vector<std::int32_t>& processes) {
+  const auto session = Session::current();
+  const std::vector<Client>& clients = session->clients();
+  std::set<std::string_view> jobs = {clients[session->self()].job};
+  for (const std::int32_t process : processes) jobs.insert(clients[process].job);
+  std::vector<std::int32_t> all;
+  for (std::int32_t process = 0; process < std::ssize(clients); ++process) {
+    if (jobs.contains(clients[process].job)) all.push_back(process);
+  }
+  return all;
+}
+
+Team::Team(std::string operation, std::vector<std::int32_t> members, const std::string& path)
     : name_(std::move(operation)) {
-  std::vector<std::int32_t> processes = session_->processes_of(name_, meshes);
-  if (processes.empty()) processes.push_back(session_->self());
+  const std::uint64_t fingerprint = Hasher().add_text(name_).add_all(members).value();
   operation_ = std::make_shared<const Operation>(
-      Operation{Hasher().add(fingerprint).add_text(name_).add_all(processes).value(), processes,
-                fmt::format("{} of {}", name_, description),
-                std::make_shared<const std::vector<std::string>>(std::move(names))});
+      Operation{fingerprint, std::move(members), fmt::format("{} of {}", name_, quote_path(path))});
 }
 
 bool Team::is_member() const {
@@ -31,6 +56,12 @@ std::vector<std::string> Team::gather(const Work& work) {
 }
 
 std::string Team::broadcast(const Work& work) { return step(work, /*share=*/true); }
+
+std::string Team::consult(const Work& work,
+                          const std::function<std::string(std::vector<std::string>)>& answer) {
+  std::vector<std::string> results = gather(work);
+  return broadcast([&] { return is_leader() || is_alone() ? answer(std::move(results)) : ""; });
+}
 
 void Team::keep_alive() {
   if (is_alone()) return;
@@ -56,6 +87,8 @@ std::string Team::step(const Work& work, bool share) {
     thrown = std::make_exception_ptr(CheckpointError(fmt::format("{}: {}", name_, own.text)));
   } catch (const InvalidArgument& error) {
     note(State::kInvalid, error.what());
+  } catch (const Disagreement& error) {
+    note(State::kDisagreement, error.what());
   } catch (const OutOfMemory& error) {
     note(State::kOutOfMemory, error.what());
   } catch (const std::exception& error) {
@@ -103,6 +136,7 @@ Team::Report Team::judge(std::vector<Report> reports, bool share) {
   bool busy = false;
   for (std::size_t m = 0; m < reports.size(); ++m) {
     Report& report = reports[m];
+    if (report.state == State::kDisagreement) return report;  // It names the ranks itself.
     if (report.state > State::kDone) {
       return {report.state,
               fmt::format("{} failed: {}", session_->name(members()[m]), report.text)};
@@ -118,6 +152,7 @@ void Team::raise(const Report& failure) const {
   const std::string message = fmt::format("{}: {}", name_, failure.text);
   if (failure.state == State::kInvalid) throw InvalidArgument(message);
   if (failure.state == State::kOutOfMemory) throw OutOfMemory(message);
+  if (failure.state == State::kDisagreement) throw Disagreement(message);
   throw CheckpointError(message);
 }
 

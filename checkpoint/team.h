@@ -13,7 +13,14 @@
 
 namespace shardmesh::checkpoint {
 
-/// The processes that hold devices of some meshes, as they go through the steps of one save or
+/// The processes that make a call on tensors on these meshes, ascending: their holders, and these
+/// `ranks` of this job. With neither, just this process.
+std::vector<std::int32_t> callers_of(std::string_view operation, const std::vector<Mesh>& meshes,
+                                     const std::vector<int>& ranks);
+/// All processes of this job, and of the jobs of the given ones.
+std::vector<std::int32_t> whole_jobs_of(const std::vector<std::int32_t>& processes);
+
+/// Some processes, as they go through the steps of one save or
 /// load. A step that throws on one of them throws on all, and leaves the job usable.
 ///
 /// They talk in *rounds*: each reports to the first, the leader, which answers with a verdict. A
@@ -22,13 +29,11 @@ class Team {
  public:
   using Work = std::function<std::string()>;
 
-  /// Members whose `fingerprint`s differ fail, and its error gives their `description`s,
-  /// and any of the tensors' `names` that only one has.
-  Team(std::string operation, const std::vector<Mesh>& meshes, std::uint64_t fingerprint,
-       const std::string& description, std::vector<std::string> names = {});
+  Team(std::string operation, std::vector<std::int32_t> members, const std::string& path);
 
   const Session& session() const { return *session_; }
-  /// Ascending. With no mesh, just this process.
+  const std::string& operation() const { return name_; }
+  /// Ascending.
   const std::vector<std::int32_t>& members() const { return operation_->members; }
   /// One that is not does its steps alone.
   bool is_member() const;
@@ -38,12 +43,23 @@ class Team {
   std::vector<std::string> gather(const Work& work);
   /// Likewise, but all get the leader's.
   std::string broadcast(const Work& work);
+  /// Both: the leader makes one `answer` of all results, and all get it.
+  std::string consult(const Work& work,
+                      const std::function<std::string(std::vector<std::string>)>& answer);
 
   /// For long work to call often. Throws if the step has failed elsewhere.
   void keep_alive();
 
  private:
-  enum class State : std::uint8_t { kBusy, kDone, kInvalid, kOutOfMemory, kFiles, kOther };
+  enum class State : std::uint8_t {
+    kBusy,
+    kDone,
+    kInvalid,
+    kOutOfMemory,
+    kFiles,
+    kDisagreement,
+    kOther
+  };
   struct Report {
     State state = State::kBusy;
     std::string text;

@@ -87,6 +87,7 @@ class GroupWriter {
 
   void write_start(const File& file, Header& header, StoredFile& listed) const {
     header.holds_shards = catalog_.format == Format::kShardmesh;
+    header.metadata = catalog_.metadata;
     const std::string start = write_header(header);
     listed.header_bytes = std::ssize(start);
     listed.header_checksum = crc32c(start);

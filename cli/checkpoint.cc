@@ -22,8 +22,10 @@ std::int64_t bytes_of(const CheckpointInfo& info) {
 }
 
 std::string describe(const CheckpointInfo& info) {
-  return fmt::format("{} in {}, {}", count_of(std::ssize(info.tensors), "tensor"),
-                     count_of(std::ssize(info.files), "file"), format_bytes(bytes_of(info)));
+  return fmt::format(
+      "{}{} in {}, {}", count_of(std::ssize(info.tensors), "tensor"),
+      info.values.empty() ? "" : " and " + count_of(std::ssize(info.values), "value"),
+      count_of(std::ssize(info.files), "file"), format_bytes(bytes_of(info)));
 }
 
 /// A name from a file, with what would act on a terminal escaped.
@@ -88,8 +90,11 @@ JsonText::Members to_json(const CheckpointInfo& info) {
   for (const CheckpointInfo::File& file : info.files) {
     files.push_back(JsonText::object({{"name", file.name}, {"bytes", file.bytes}}));
   }
-  return {
-      {"format", info.format}, {"bytes", bytes_of(info)}, {"files", files}, {"tensors", tensors}};
+  return {{"format", info.format},
+          {"bytes", bytes_of(info)},
+          {"files", files},
+          {"tensors", tensors},
+          {"values", info.values}};
 }
 
 ExitCode inspect(const Arguments& arguments, const Console& console) {
@@ -122,6 +127,12 @@ ExitCode inspect(const Arguments& arguments, const Console& console) {
         {{"format", info.format}, {"contents", describe(info)}, {"integrity", integrity}});
     Console::print("\n");
     console.print_table(tensor_rows(info, arguments.has("--all")));
+    if (arguments.has("--all") && !info.values.empty()) {
+      std::vector<Row> rows = {{"value"}};
+      for (const std::string& name : info.values) rows.push_back({shown(name)});
+      Console::print("\n");
+      console.print_table(rows);
+    }
   }
   for (const std::string& problem : problems) console.report(CheckpointError(problem));
   return problems.empty() ? kSuccess : kInvalidInput;
@@ -139,7 +150,7 @@ void reshard_by_rules(const Arguments& arguments, const Console& console,
                       const CheckpointOptions& options) {
   const Rules rules = rules_argument(arguments);
   std::vector<std::string> names;
-  for (const auto& entry : inspect_checkpoint(arguments["IN"]).tensors)
+  for (const auto& entry : inspect_checkpoint(arguments["IN"], options).tensors)
     names.push_back(entry.first);
   for (const std::string& pattern : rules.unused(names)) {
     console.note(fmt::format("rule {} decides no tensor", quote(pattern)));
@@ -165,6 +176,35 @@ void quantize_model(const Arguments& arguments, const Console& console,
                            report.block[0], report.block[1]));
 }
 
+/// The items between commas, except those in a pattern's braces.
+std::vector<std::string> list_argument(const Arguments& arguments, const std::string& name) {
+  if (!arguments.has(name)) return {};
+  std::vector<std::string> items(1);
+  bool in_braces = false;
+  for (const char c : arguments[name]) {
+    in_braces = c == '{' || (in_braces && c != '}');
+    if (c == ',' && !in_braces) {
+      items.emplace_back();
+    } else if (c != ' ' || !items.back().empty()) {
+      items.back() += c;
+    }
+  }
+  return items;
+}
+
+CheckpointOptions reshard_options(const Arguments& arguments) {
+  CheckpointOptions options{.select = list_argument(arguments, "--select")};
+  if (arguments.has("--dtype")) options.dtype = read_dtype(arguments["--dtype"]);
+  for (const std::string& rule : list_argument(arguments, "--rename")) {
+    const std::size_t sign = rule.find('=');
+    if (sign == std::string::npos)
+      throw UsageError(
+          fmt::format("--rename has {}; give OLD=NEW, as in 'model.*=*'", quote(rule)));
+    options.rename.emplace_back(rule.substr(0, sign), rule.substr(sign + 1));
+  }
+  return options;
+}
+
 ExitCode reshard(const Arguments& arguments, const Console& console) {
   const std::string& out = arguments["OUT"];
   const bool one_file = out.ends_with(".safetensors");
@@ -186,8 +226,7 @@ ExitCode reshard(const Arguments& arguments, const Console& console) {
   if (arguments.has("--max-file-size") && (one_file || !merges)) {
     throw UsageError("--max-file-size is for --merge into a folder");
   }
-  CheckpointOptions options;
-  if (arguments.has("--dtype")) options.dtype = read_dtype(arguments["--dtype"]);
+  const CheckpointOptions options = reshard_options(arguments);
   const std::int64_t max_file_bytes = arguments.has("--max-file-size")
                                           ? bytes_argument(arguments, "--max-file-size")
                                           : kDefaultFileBytes;
@@ -210,26 +249,29 @@ ExitCode reshard(const Arguments& arguments, const Console& console) {
 }  // namespace
 
 Command inspect_command() {
-  return {
-      .name = "inspect",
-      .summary = "List a checkpoint's tensors, and check its integrity",
-      .parameters = {{"PATH", "", "A saved folder, a safetensors file or a Hugging Face folder"},
-                     {"--quick", "", "Read only the index, not the data"},
-                     {"--all", "", "Give every tensor a row of its own"}},
-      .examples = {"checkpoint", "model.safetensors --all --json"},
-      .run = inspect};
+  return {.name = "inspect",
+          .summary = "List a checkpoint's tensors, and check its integrity",
+          .parameters = {{"PATH", "",
+                          "A saved folder, a safetensors file, or a Hugging Face or DCP folder"},
+                         {"--quick", "", "Read only the index, not the data"},
+                         {"--all", "", "Give every tensor and value a row of its own"}},
+          .examples = {"checkpoint", "model.safetensors --all --json"},
+          .run = inspect};
 }
 
 Command reshard_command() {
   return {
       .name = "reshard",
       .summary = "Cut a checkpoint for another mesh, or merge it into plain safetensors",
-      .parameters = {{"IN", "", "A saved folder, a safetensors file or a Hugging Face folder"},
+      .parameters = {{"IN", "",
+                      "A saved folder, a safetensors file, or a Hugging Face or DCP folder"},
                      {"OUT", "", "A folder, or a .safetensors file to merge into"},
                      {"--rules", "FILE", "A JSON object from name patterns to layouts"},
                      {"--mesh", "MESH", "The mesh that the rules' layouts are on"},
                      {"--merge", "", "Write whole tensors, as a Hugging Face folder"},
                      {"--max-file-size", "SIZE", "The most data in a merged file (5GB)"},
+                     {"--select", "PATTERNS", "Keep only the names that match, as in 'model.*'"},
+                     {"--rename", "OLD=NEW", "Rename, as in 'model.*=*'; commas separate rules"},
                      {"--dtype", "DTYPE", "Cast the floating-point tensors"},
                      {"--quantize", "FORMAT", "Write a Hugging Face folder with fp8 linear layers"},
                      {"--block", "SHAPE", "The rows and columns that share a scale (128x128)"},

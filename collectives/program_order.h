@@ -12,4 +12,12 @@ inline void await_program_order() {
   if (const auto wait = program_order_waiter.load()) wait();
 }
 
+/// Set likewise, to a function that waits for calls in channels of the library's own. A session
+/// does not start or end before they are done.
+inline std::atomic<void (*)()> background_waiter{nullptr};
+
+inline void await_background_calls() {
+  if (const auto wait = background_waiter.load()) wait();
+}
+
 }  // namespace shardmesh

@@ -94,6 +94,7 @@ std::shared_ptr<const Session> Session::current() {
 }
 
 void Session::start(const JobOptions& options) {
+  await_background_calls();
   const std::lock_guard changing(Current::get().changing);
   const auto before = current();
   if (before->started_) {
@@ -114,6 +115,7 @@ void Session::start(const JobOptions& options) {
 }
 
 std::optional<std::string> Session::end() {
+  await_background_calls();
   const std::lock_guard changing(Current::get().changing);
   const auto session = current();
   if (!session->started_ || session->fork_count_ != fork_count()) return std::nullopt;

@@ -27,6 +27,10 @@ inline constexpr std::int64_t kIndexBytes = std::int64_t{1} << 30;
 inline constexpr std::int64_t kHeaderBytes = 100'000'000;
 /// Bytes in the name of a tensor, or in a pattern for such names.
 inline constexpr std::int64_t kTensorNameBytes = 4096;
+/// Levels of dicts, lists and tuples that lead to a leaf of a State, and again within one value.
+inline constexpr std::int64_t kStateDepth = 32;
+/// Bytes in all the plain values of a checkpoint.
+inline constexpr std::int64_t kValueBytes = std::int64_t{1} << 30;
 /// Bytes in a tensor; the slack keeps sums over devices within 64 bits.
 inline constexpr std::int64_t kTensorBytes = std::int64_t{1} << 60;
 

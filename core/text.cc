@@ -74,6 +74,14 @@ std::string format_bytes(std::int64_t bytes) {
   return fmt::format("{:.4g} {}", value, kUnits.at(unit));
 }
 
+std::string list_some(const std::vector<std::string>& items) {
+  constexpr std::size_t kShown = 20;
+  std::string text;
+  for (std::size_t i = 0; i < std::min(items.size(), kShown); ++i)
+    text += (i == 0 ? "" : i + 1 == items.size() ? " and " : ", ") + items[i];
+  return items.size() > kShown ? fmt::format("{} and {} more", text, items.size() - kShown) : text;
+}
+
 bool is_utf8(std::string_view text) {
   while (!text.empty()) {
     const std::size_t length = sequence_length(text);

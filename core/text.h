@@ -15,6 +15,9 @@ std::string quote(std::string_view text);
 /// "512 B", "1.5 KiB", "256 MiB".
 std::string format_bytes(std::int64_t bytes);
 
+/// "a, b and c", cut short after the first few.
+std::string list_some(const std::vector<std::string>& items);
+
 bool is_utf8(std::string_view text);
 
 /// A whole string of decimal digits, with an optional minus sign, that fits in 64 bits.

@@ -2,21 +2,15 @@
 
 #include "shardmesh/checkpoint/checkpoint.h"
 
+#include <numeric>
+
 #include "shardmesh/core/fail.h"
+#include "shardmesh/device/cluster.h"
 #include "shardmesh/pybind/rules.h"
+#include "shardmesh/pybind/state.h"
 
 namespace shardmesh::python {
 namespace {
-
-NamedViews to_named_views(py::handle values, std::string_view what) {
-  if (!py::hasattr(values, "keys")) refuse_type(values, what, "a dict by name");
-  NamedViews named;
-  for (const py::handle key : values.attr("keys")()) {
-    const std::string name = to_name(key, what);
-    named.emplace(name, to_view(values[key], fmt::format("{}['{}']", what, name)));
-  }
-  return named;
-}
 
 std::string to_path(py::handle value, std::string_view what) {
   const py::module_ os = py::module_::import("os");
@@ -42,47 +36,106 @@ CheckpointOptions to_options(py::handle dtype, py::handle stream, py::handle pro
   return options;
 }
 
-void save_dict(py::handle directory, py::handle tensors, py::handle dtype, py::handle stream,
-               py::handle progress) {
-  const std::string path = to_path(directory, "save: directory");
-  const NamedViews named = to_named_views(tensors, "save: tensors");
-  const CheckpointOptions options = to_options(dtype, stream, progress);
-  without_gil([&] { save(path, named, options); });
+void set_names(CheckpointOptions& options, py::handle select, py::handle rename) {
+  if (!select.is_none()) options.select = to_names(select, "select");
+  if (!select.is_none() && options.select.empty()) fail("select is empty; give a pattern, or None");
+  if (rename.is_none()) return;
+  if (!py::hasattr(rename, "keys"))
+    refuse_type(rename, "rename", "a dict from stored names to new");
+  for (const py::handle from : rename.attr("keys")())
+    options.rename.emplace_back(to_name(from, "rename"), to_name(rename[from], "rename"));
 }
 
-py::object load_dict(py::handle source, py::handle layouts, const py::object& out, py::handle dtype,
-                     py::handle stream, py::handle progress) {
+CheckpointOptions to_reading_options(py::handle dtype, py::handle select, py::handle rename,
+                                     py::handle progress) {
+  CheckpointOptions options = to_options(dtype, py::none(), progress);
+  set_names(options, select, rename);
+  return options;
+}
+
+std::vector<int> to_ranks(py::handle ranks) {
+  if (ranks.is_none()) return {};
+  const bool all = py::isinstance<py::str>(ranks) && ranks.equal(py::str("all"));
+  std::vector<int> numbers(all ? num_clients() : 0);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  if (all) return numbers;
+  if (py::isinstance<py::str>(ranks)) refuse_type(ranks, "ranks", "'all', or a list of ranks");
+  for (const std::int64_t rank : to_dims(ranks, "ranks"))
+    numbers.push_back(static_cast<int>(std::clamp<std::int64_t>(rank, INT_MIN, INT_MAX)));
+  return numbers;
+}
+
+py::object helper(const char* name) {
+  return py::module_::import("shardmesh._checkpoint").attr(name);
+}
+
+/// Warns only afterwards, since a warning may be an exception, which the other ranks would not see.
+template <class Save>
+py::object run_save(std::string_view operation, py::handle directory, py::handle nested,
+                    CheckpointOptions options, py::handle ranks, bool check_replicas, Save save) {
+  const std::string path = to_path(directory, fmt::format("{}: directory", operation));
+  const State state = to_state(nested, fmt::format("{}: state", operation), Leaves::kViews);
+  std::vector<std::string> warnings;
+  options.ranks = to_ranks(ranks);
+  options.check_replicas = check_replicas;
+  options.on_warning = [&](const std::string& text) { warnings.push_back(text); };
+  py::object result = py::cast(without_gil([&] { return save(path, state, options); }));
+  for (const std::string& text : warnings) helper("warn")(text);
+  return result;
+}
+
+py::object save_now(py::handle directory, py::handle state, py::handle dtype, py::handle stream,
+                    py::handle progress, py::handle ranks, bool check_replicas) {
+  return run_save("save", directory, state, to_options(dtype, stream, progress), ranks,
+                  check_replicas, [](const auto&... arguments) {
+                    save_state(arguments...);
+                    return std::monostate();
+                  });
+}
+
+py::object save_later(py::handle directory, py::handle state, py::handle dtype, py::handle stream,
+                      py::handle ranks, bool check_replicas) {
+  return run_save("save_async", directory, state, to_options(dtype, stream, py::bool_(false)),
+                  ranks, check_replicas,
+                  [](const auto&... arguments) { return save_async(arguments...); });
+}
+
+py::object load_nested(py::handle source, py::handle layouts, py::handle out, bool strict,
+                       py::handle select, py::handle rename, py::handle dtype, py::handle stream,
+                       py::handle progress, py::handle ranks) {
   const std::string path = to_path(source, "load: path");
-  const CheckpointOptions options = to_options(dtype, stream, progress);
+  CheckpointOptions options = to_options(dtype, stream, progress);
+  set_names(options, select, rename);
+  options.strict = strict;
+  options.ranks = to_ranks(ranks);
   if (layouts.is_none() == out.is_none()) {
     fail("load: give either layouts, as a dict or Rules, or the tensors to fill as out");
   }
-  if (!out.is_none()) {
-    const NamedViews outs = to_named_views(out, "load: out");
-    without_gil([&] { load_into(path, outs, options); });
-    return out;
-  }
   if (py::isinstance<Rules>(layouts)) {
     const auto rules = layouts.cast<Rules>();
-    return py::cast(without_gil([&] { return load(path, rules, options); }));
+    const py::object tensors = py::cast(without_gil([&] { return load(path, rules, options); }));
+    return strict ? tensors : helper("report")(tensors, py::list(), py::list());
   }
-  const NamedLayouts named = to_named<Layout>(layouts, "load: layouts", "a Layout");
-  const NamedTensors tensors = without_gil([&] { return load(path, named, options); });
-  py::dict result;
-  for (const py::handle key : layouts.attr("keys")())
-    result[key] = tensors.at(to_name(key, "load"));
-  return result;
+  const bool in_place = !out.is_none();
+  State state = in_place ? to_state(out, "load: out", Leaves::kViews)
+                         : to_state(layouts, "load: layouts", Leaves::kLayouts);
+  const LoadedState loaded =
+      without_gil([&] { return load_state(path, std::move(state), options); });
+  const py::object result = from_state(loaded.state, in_place ? out : layouts, in_place);
+  return strict ? result : helper("report")(result, loaded.missing, loaded.unexpected);
 }
 
-py::dict inspect(py::handle source) {
+/// The tensors' records by name, and the values' names.
+py::tuple list_checkpoint(py::handle source, py::handle select, py::handle rename) {
   const std::string path = to_path(source, "inspect_checkpoint: path");
-  const CheckpointInfo info = without_gil([&] { return inspect_checkpoint(path); });
-  const py::object record = py::module_::import("shardmesh._checkpoint").attr("TensorInfo");
-  py::dict result;
-  for (const auto& [key, tensor] : info.tensors) {
-    result[py::str(key)] = record(to_tuple(tensor.shape), tensor.dtype_name);
-  }
-  return result;
+  const CheckpointOptions options =
+      to_reading_options(py::none(), select, rename, py::bool_(false));
+  const CheckpointInfo info = without_gil([&] { return inspect_checkpoint(path, options); });
+  const py::object record = helper("TensorInfo");
+  py::dict tensors;
+  for (const auto& [key, tensor] : info.tensors)
+    tensors[py::str(key)] = record(to_tuple(tensor.shape), tensor.dtype_name);
+  return py::make_tuple(tensors, info.values);
 }
 
 std::vector<std::string> export_model(py::handle source, py::handle destination,
@@ -113,14 +166,35 @@ void translate(std::exception_ptr thrown) {
 void bind_checkpoint(py::module_& module) {
   py::register_local_exception_translator(translate);
   bind_rules(module);
-  module.def("save", &save_dict, "directory"_a, "tensors"_a, py::kw_only(), "dtype"_a = py::none(),
-             "stream"_a = py::none(), "progress"_a = true,
-             "Replaces a folder's checkpoint with a dict of DTensors, or leaves it as it was.");
-  module.def("load", &load_dict, "path"_a, "layouts"_a = py::none(), py::kw_only(),
-             "out"_a = py::none(), "dtype"_a = py::none(), "stream"_a = py::none(),
-             "progress"_a = true,
-             "Reads a checkpoint, a safetensors file or a Hugging Face folder into any layouts.");
-  module.def("inspect_checkpoint", &inspect, "path"_a, "Each tensor's shape and dtype, by name.");
+  module.def(
+      "save", &save_now, "directory"_a, "tensors"_a, py::kw_only(), "dtype"_a = py::none(),
+      "stream"_a = py::none(), "progress"_a = true, "ranks"_a = py::none(),
+      "check_replicas"_a = false,
+      "Replaces a folder's checkpoint with nested DTensors and plain values, or leaves it as "
+      "it was.");
+  py::class_<PendingSave>(module, "PendingSave", "A save that goes on in the background.")
+      .def("done", &PendingSave::done, "Whether it has ended, in whatever way.")
+      .def("wait", &PendingSave::wait, WithoutGil(),
+           "Returns when the checkpoint is committed, or raises the save's error.");
+  module.def("save_async", &save_later, "directory"_a, "tensors"_a, py::kw_only(),
+             "dtype"_a = py::none(), "stream"_a = py::none(), "ranks"_a = py::none(),
+             "check_replicas"_a = false,
+             "Takes a snapshot in host memory, and saves it in the background.");
+  module.def("load", &load_nested, "path"_a, "layouts"_a = py::none(), py::kw_only(),
+             "out"_a = py::none(), "strict"_a = true, "select"_a = py::none(),
+             "rename"_a = py::none(), "dtype"_a = py::none(), "stream"_a = py::none(),
+             "progress"_a = true, "ranks"_a = py::none(),
+             "Reads a checkpoint, a safetensors file, or a folder of Hugging Face or of "
+             "torch.distributed.checkpoint, into any layouts.");
+  module.def("list_checkpoint", &list_checkpoint, "path"_a, "select"_a, "rename"_a,
+             "`inspect_checkpoint`, and the names of the plain values.");
+  module.def(
+      "inspect_checkpoint",
+      [](py::handle source, py::handle select, py::handle rename) -> py::object {
+        return list_checkpoint(source, select, rename)[0];
+      },
+      "path"_a, py::kw_only(), "select"_a = py::none(), "rename"_a = py::none(),
+      "Each tensor's shape and dtype, by name.");
   module.def(
       "verify_checkpoint",
       [](py::handle source, py::handle progress) {
@@ -132,27 +206,28 @@ void bind_checkpoint(py::module_& module) {
       "Checks every checksum, and returns a message for each damaged file.");
   module.def(
       "reshard_checkpoint",
-      [](py::handle source, py::handle directory, const Rules& rules, py::handle dtype,
-         py::handle progress) {
+      [](py::handle source, py::handle directory, const Rules& rules, py::handle select,
+         py::handle rename, py::handle dtype, py::handle progress) {
         const std::string from = to_path(source, "reshard_checkpoint: path");
         const std::string to = to_path(directory, "reshard_checkpoint: directory");
-        const CheckpointOptions options = to_options(dtype, py::none(), progress);
+        const CheckpointOptions options = to_reading_options(dtype, select, rename, progress);
         without_gil([&] { reshard_checkpoint(from, to, rules, options); });
       },
-      "path"_a, "directory"_a, "rules"_a, py::kw_only(), "dtype"_a = py::none(),
-      "progress"_a = true, "Saves a copy that is cut as the rules say, using no device.");
+      "path"_a, "directory"_a, "rules"_a, py::kw_only(), "select"_a = py::none(),
+      "rename"_a = py::none(), "dtype"_a = py::none(), "progress"_a = true,
+      "Saves a copy that is cut as the rules say, using no device.");
   module.def(
       "export_safetensors",
-      [](py::handle source, py::handle destination, py::handle dtype, py::handle max_file_bytes,
-         py::handle progress) {
+      [](py::handle source, py::handle destination, py::handle select, py::handle rename,
+         py::handle dtype, py::handle max_file_bytes, py::handle progress) {
         const std::string from = to_path(source, "export_safetensors: path");
         const std::string to = to_path(destination, "export_safetensors: destination");
         const std::int64_t most = to_integer(max_file_bytes, "export_safetensors: max_file_bytes");
-        const CheckpointOptions options = to_options(dtype, py::none(), progress);
+        const CheckpointOptions options = to_reading_options(dtype, select, rename, progress);
         without_gil([&] { export_safetensors(from, to, options, most); });
       },
-      "path"_a, "destination"_a, py::kw_only(), "dtype"_a = py::none(),
-      "max_file_bytes"_a = kDefaultFileBytes, "progress"_a = true,
+      "path"_a, "destination"_a, py::kw_only(), "select"_a = py::none(), "rename"_a = py::none(),
+      "dtype"_a = py::none(), "max_file_bytes"_a = kDefaultFileBytes, "progress"_a = true,
       "Merges a checkpoint into one .safetensors file, or into a Hugging Face folder.");
   module.def("export_quantized", &export_model, "path"_a, "destination"_a, "format"_a,
              py::kw_only(), "block"_a = py::none(), "power_of_two"_a = false,

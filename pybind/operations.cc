@@ -1,5 +1,6 @@
 // The operations on DTensors.
 
+#include "shardmesh/checkpoint/checkpoint.h"
 #include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/counters.h"
@@ -223,8 +224,12 @@ void bind_operations(py::module_& module) {
       "reset_peak_memory", [] { default_device().reset_peak_memory(); },
       "Restarts the peak_bytes_in_use of stats().");
   module.def(
-      "empty_cache", [] { default_device().empty_cache(); }, WithoutGil(),
-      "Drops cached plans, and gives cached memory back to the system.");
+      "empty_cache",
+      [] {
+        default_device().empty_cache();
+        free_snapshot_memory();
+      },
+      WithoutGil(), "Drops cached plans, and gives cached memory back to the system.");
   bind_transfer(module);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/text.h"
 #include "shardmesh/sync/net/line.h"
 #include "shardmesh/sync/problem.h"
 

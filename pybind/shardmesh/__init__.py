@@ -1,7 +1,7 @@
 """Shards tensors over a mesh of devices, and moves them between any two layouts."""
 
 from shardmesh import dtensor_device
-from shardmesh._checkpoint import TensorInfo
+from shardmesh._checkpoint import CheckpointWarning, Loaded, PerRank, TensorInfo
 from shardmesh._core import (
     DTensor,
     Halo,
@@ -10,6 +10,7 @@ from shardmesh._core import (
     Mesh,
     Part,
     PendingDTensor,
+    PendingSave,
     Plan,
     Publisher,
     Quantized,
@@ -61,6 +62,7 @@ from shardmesh._core import (
     reshard_checkpoint,
     roll,
     save,
+    save_async,
     set_logical_gpus,
     set_nccl_self_send,
     set_peer_access,
@@ -116,6 +118,7 @@ __all__ = [
     "UNSHARDED",
     "ArgumentTypeError",
     "CheckpointError",
+    "CheckpointWarning",
     "CommunicationError",
     "DTensor",
     "DeviceError",
@@ -126,12 +129,15 @@ __all__ = [
     "InvalidArgumentError",
     "Layout",
     "LayoutType",
+    "Loaded",
     "Mesh",
     "OutOfMemoryError",
     "OutOfRangeError",
     "ParseError",
     "Part",
     "PendingDTensor",
+    "PendingSave",
+    "PerRank",
     "Plan",
     "Publisher",
     "Quantized",
@@ -198,6 +204,7 @@ __all__ = [
     "reshard_checkpoint",
     "roll",
     "save",
+    "save_async",
     "set_logical_gpus",
     "set_nccl_self_send",
     "set_peer_access",

@@ -797,27 +797,63 @@ class Rules:
     def unmatched(self, names: Iterable[str]) -> list[str]: ...
     def unused(self, names: Iterable[str]) -> list[str]: ...
 
+class PendingSave:
+    def done(self) -> bool: ...
+    def wait(self) -> None: ...
+
+_Nested: TypeAlias = Mapping[str, Any] | Sequence[Any]
+_Ranks: TypeAlias = Literal["all"] | Sequence[int] | None
+_Select: TypeAlias = str | Sequence[str] | None
+_Rename: TypeAlias = Mapping[str, str] | None
+
 def save(
     directory: _Path,
-    tensors: Mapping[str, _Viewed],
+    tensors: _Nested,
     *,
     dtype: _DType = None,
     stream: _Stream = None,
     progress: _Progress = True,
+    ranks: _Ranks = None,
+    check_replicas: bool = False,
 ) -> None: ...
+def save_async(
+    directory: _Path,
+    tensors: _Nested,
+    *,
+    dtype: _DType = None,
+    stream: _Stream = None,
+    ranks: _Ranks = None,
+    check_replicas: bool = False,
+) -> PendingSave: ...
 def load(
     path: _Path,
-    layouts: Mapping[str, Layout] | Rules | None = None,
+    layouts: _Nested | Rules | None = None,
     *,
-    out: Mapping[str, _Viewed] | None = None,
+    out: _Nested | None = None,
+    strict: bool = True,
+    select: _Select = None,
+    rename: _Rename = None,
     dtype: _DType = None,
     stream: _Stream = None,
     progress: _Progress = True,
-) -> dict[str, DTensor]: ...
-def inspect_checkpoint(path: _Path) -> dict[str, TensorInfo]: ...
+    ranks: _Ranks = None,
+) -> Any: ...
+def list_checkpoint(
+    path: _Path, select: _Select, rename: _Rename
+) -> tuple[dict[str, TensorInfo], list[str]]: ...
+def inspect_checkpoint(
+    path: _Path, *, select: _Select = None, rename: _Rename = None
+) -> dict[str, TensorInfo]: ...
 def verify_checkpoint(path: _Path, *, progress: _Progress = True) -> list[str]: ...
 def reshard_checkpoint(
-    path: _Path, directory: _Path, rules: Rules, *, dtype: _DType = None, progress: _Progress = True
+    path: _Path,
+    directory: _Path,
+    rules: Rules,
+    *,
+    select: _Select = None,
+    rename: _Rename = None,
+    dtype: _DType = None,
+    progress: _Progress = True,
 ) -> None: ...
 def export_quantized(
     path: _Path,
@@ -836,6 +872,8 @@ def export_safetensors(
     path: _Path,
     destination: _Path,
     *,
+    select: _Select = None,
+    rename: _Rename = None,
     dtype: _DType = None,
     max_file_bytes: int = 5_000_000_000,
     progress: _Progress = True,

@@ -9,6 +9,11 @@ def device_name(process: int, device_type: str, index: int) -> str:
     return f"/job:{sm.job_name()}/replica:0/task:{process}/device:{device_type}:{index}"
 
 
+def own_device(device_type: str, index: int) -> sm.Layout:
+    """The layout of a tensor that is whole on one of this process's devices."""
+    return sm.Layout(sm.Mesh(single_device=device_name(sm.client_id(), device_type, index)))
+
+
 def locate(name: str, operation: str) -> tuple[int, int]:
     """The process of this job that has the device, and the device's index in it."""
     job, task = (re.search(f"(?:^|/){part}:([^/]+)", name) for part in ("job", "task"))

@@ -1,6 +1,7 @@
 """The names that a transformers model's tensors have in its checkpoint."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -76,3 +77,30 @@ def checkpoint_names(model: torch.nn.Module) -> Transform:
         return result
 
     return transform
+
+
+def names_in_file(
+    model: torch.nn.Module, state: dict[str, Any], stored: Collection[str]
+) -> dict[str, Any]:
+    """A transformers model's state, under the names that a checkpoint has for it.
+
+    Those may lack or add the base model's prefix, or be the ones that `save_pretrained` writes.
+    """
+    prefix = f"{model.base_model_prefix}."
+
+    def find(name: str) -> str:
+        old = re.sub(r"LayerNorm\.bias$", "LayerNorm.beta", name)
+        old = re.sub(r"LayerNorm\.weight$", "LayerNorm.gamma", old)
+        choices = (c for n in (name, old) for c in (n, n.removeprefix(prefix), prefix + n))
+        return next((choice for choice in choices if choice in stored), name)
+
+    result = {find(name): value for name, value in state.items()}
+    if len(result) < len(state):
+        return state
+    for name, tensor in list(result.items()):
+        if name not in stored and isinstance(tensor, sm.DTensor):
+            views = {find(k): v for k, v in checkpoint_names(model)({name: tensor}).items()}
+            if all(key in stored and key not in result for key in views):
+                del result[name]
+                result |= views
+    return result

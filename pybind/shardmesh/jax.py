@@ -9,8 +9,19 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec, SingleDeviceSha
 
 import shardmesh as sm
 from shardmesh import _arrays, _core, _names
+from shardmesh._jax_checkpoint import load, save, save_async
 
-__all__ = ["from_array", "from_mesh", "from_sharding", "to_array", "to_mesh", "to_sharding"]
+__all__ = [
+    "from_array",
+    "from_mesh",
+    "from_sharding",
+    "load",
+    "save",
+    "save_async",
+    "to_array",
+    "to_mesh",
+    "to_sharding",
+]
 
 
 def from_mesh(mesh: jax.sharding.Mesh) -> sm.Mesh:

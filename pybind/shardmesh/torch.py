@@ -13,6 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardmesh as sm
 from shardmesh import _core, _names
+from shardmesh._torch_checkpoint import load, save, save_async
 from shardmesh._torch_shards import Order as Order
 from shardmesh._torch_shards import (
     check_rank_order,
@@ -33,8 +34,11 @@ __all__ = [
     "from_placements",
     "from_state_dict",
     "initialize",
+    "load",
     "redistribute",
     "redistribute_state_dict",
+    "save",
+    "save_async",
     "to_device_mesh",
     "to_dtensor",
     "to_placements",

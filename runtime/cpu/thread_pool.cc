@@ -17,10 +17,13 @@ namespace shardmesh {
 namespace {
 
 thread_local int most_threads = INT_MAX;
+thread_local bool in_background = false;
 
 /// Its threads sleep between jobs and end with the process.
 class ThreadPool {
  public:
+  explicit ThreadPool(int size = num_cpu_threads()) : size_(size) {}
+
   /// Returns false, having done nothing, if another caller has the pool.
   bool try_run(std::size_t count, const std::function<void(std::size_t)>& work) {
     if (taken_.exchange(true)) return false;
@@ -40,7 +43,7 @@ class ThreadPool {
  private:
   void start_threads() {
     try {
-      for (; threads_ < num_cpu_threads(); ++threads_) {
+      for (; threads_ < size_; ++threads_) {
         std::thread([this] {
           for (std::unique_lock lock(mutex_);; help(lock)) {
             wake_.wait(lock, [&] { return next_ < count_ && active_ < most_active_; });
@@ -48,7 +51,7 @@ class ThreadPool {
         }).detach();
       }
     } catch (const std::system_error&) {
-      threads_ = num_cpu_threads();  // Make do with those that started.
+      threads_ = size_;  // Make do with those that started.
     }
   }
 
@@ -60,6 +63,7 @@ class ThreadPool {
     if (--active_ == 0) finished_.notify_one();
   }
 
+  int size_;
   std::atomic<bool> taken_{false};  // Not a mutex, since the holder's own work may ask again.
   int threads_ = 1;
   std::mutex mutex_;
@@ -71,6 +75,14 @@ class ThreadPool {
   int active_ = 0;
   int most_active_ = 0;
 };
+
+struct BackgroundPool : ThreadPool {
+  BackgroundPool() : ThreadPool(std::min(num_cpu_threads(), 4)) {}
+};
+
+ThreadPool& pool() {
+  return in_background ? per_process<BackgroundPool>() : per_process<ThreadPool>();
+}
 
 }  // namespace
 
@@ -93,9 +105,10 @@ CpuShare::CpuShare(std::size_t processes) : before_(most_threads) {
 
 CpuShare::~CpuShare() { most_threads = before_; }
 
+void work_in_background() { in_background = true; }
+
 void parallel_for(std::size_t count, const std::function<void(std::size_t)>& work) {
-  if (count > 1 && std::min(num_cpu_threads(), most_threads) > 1 &&
-      per_process<ThreadPool>().try_run(count, work))
+  if (count > 1 && std::min(num_cpu_threads(), most_threads) > 1 && pool().try_run(count, work))
     return;
   for (std::size_t index = 0; index < count; ++index) work(index);
 }

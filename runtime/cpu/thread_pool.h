@@ -22,6 +22,10 @@ class CpuShare {
   int before_;
 };
 
+/// Gives this thread's later work a few threads that are kept for the background, so that it never
+/// takes those of the program's own calls.
+void work_in_background();
+
 /// Calls `work` with each index below `count`, on several threads, and returns when all are done.
 /// `work` must not throw. While one caller has the threads, others, and nested calls, work
 /// alone.

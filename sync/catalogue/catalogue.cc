@@ -109,12 +109,4 @@ Catalogue merge(std::span<const Catalogue> ranks) {
   return all;
 }
 
-std::string list_some(const std::vector<std::string>& items) {
-  constexpr std::size_t kShown = 20;
-  std::string text;
-  for (std::size_t i = 0; i < std::min(items.size(), kShown); ++i)
-    text += (i == 0 ? "" : i + 1 == items.size() ? " and " : ", ") + items[i];
-  return items.size() > kShown ? fmt::format("{} and {} more", text, items.size() - kShown) : text;
-}
-
 }  // namespace shardmesh::sync

@@ -30,7 +30,4 @@ void check_catalogue(const Catalogue& catalogue);
 /// The catalogue of all ranks. Throws InvalidArgument if they disagree on a shape or a dtype.
 Catalogue merge(std::span<const Catalogue> ranks);
 
-/// "a, b and c", cut short after the first few.
-std::string list_some(const std::vector<std::string>& items);
-
 }  // namespace shardmesh::sync

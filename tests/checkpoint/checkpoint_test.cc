@@ -28,6 +28,32 @@ TEST(CheckpointTest, RowsAreSavedAndLoadedAsColumns) {
   EXPECT_THROW(load(folder, rules), CheckpointError);
 }
 
+TEST(CheckpointTest, NestedStateIsSavedInTheBackgroundAndFillsAnother) {
+  const std::string folder = testing::TempDir() + "state_test." + std::to_string(getpid());
+  std::vector<float> values = {1, 2, 3, 4};
+  const DTensor weight =
+      distribute(Tensor(values.data(), DType::kFloat32, {.shape = {4}}), Layout::parse("x=2:[x]"));
+  const PendingSave pending =
+      save_async(folder, State::Dict{{"model", State::Dict{{"w", weight}, {"tied", weight}}},
+                                     {"step", 7},
+                                     {"seed", State::PerRank("mine")}});
+  pending.wait();
+
+  const LoadedState loaded = load_state(
+      folder,
+      State::Dict{{"w", Layout::parse("x=1:[_]")}, {"step", 0}, {"seed", State()}, {"epoch", 3}},
+      {.rename = {{"model.*", "*"}}, .strict = false});
+  const Tensor whole = loaded.state.at("w").get<View>().tensors()[0].component(0);
+  const auto* data = static_cast<const float*>(whole.data());
+  EXPECT_EQ(std::vector(data, data + 4), values);
+  EXPECT_EQ(loaded.state.at("step").get<std::int64_t>(), 7);
+  EXPECT_EQ(loaded.state.at("epoch").get<std::int64_t>(), 3);
+  EXPECT_EQ(loaded.state.at("seed").get<State::PerRank>().value().get<std::string>(), "mine");
+  EXPECT_EQ(loaded.missing, std::vector<std::string>{"epoch"});
+  EXPECT_EQ(loaded.unexpected, std::vector<std::string>{"tied"});
+  std::filesystem::remove_all(folder);
+}
+
 TEST(CheckpointTest, AWindowBeyondFourGibibytesKeepsItsAddresses) {
   using checkpoint::Portion;
   constexpr std::int64_t kRow = std::int64_t{1} << 20;

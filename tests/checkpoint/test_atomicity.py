@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints import assert_no_litter, disk_fault, read_whole
+from checkpoints import INDEX, assert_no_litter, disk_fault, read_index, read_whole
 from ranks import run_ranks
 
 import shardmesh as sm
@@ -28,6 +28,16 @@ def save(folder, version, **options):
     sm.save(folder, {n: sm.distribute(a, layout) for n, a in arrays(version).items()}, **options)
 
 
+def save_state(folder, version, way):
+    layout = sm.Layout(["x", None], sm.create_mesh({"x": 3}))
+    state = {n: sm.distribute(a, layout) for n, a in arrays(version).items()}
+    state |= {"step": version, "seed": sm.PerRank(version)}
+    if way == "state":
+        sm.save(folder, state)
+    else:
+        sm.save_async(folder, state).wait()
+
+
 def version_in(path):
     """None if nothing loads. Whatever does load is all of one version."""
     try:
@@ -38,6 +48,9 @@ def version_in(path):
         return None
     version = int(loaded["a"][0, 0]) // 10
     np.testing.assert_equal(loaded, arrays(version))
+    if Path(path, INDEX).exists() and "values" in read_index(path):
+        values = sm.load(path, out={"step": None, "seed": None})
+        assert values == {"step": version, "seed": sm.PerRank(version)}
     return version
 
 
@@ -45,6 +58,8 @@ def writer(root, way, max_file_bytes):
     """The path that gets written, and a function that writes a version to it."""
     if way == "save":
         return root / "out", lambda version: save(root / "out", version)
+    if way in ("state", "async"):
+        return root / "out", lambda version: save_state(root / "out", version, way)
     out = root / "out" / "all.safetensors" if way == "file" else root / "out"
     for version in (1, 2, 3):
         save(root / str(version), version)
@@ -73,7 +88,7 @@ def kill_everywhere(root, way, earlier, max_file_bytes):
         left.append(version_in(out))
         write(3)
         assert version_in(out) == 3
-        if way == "save":
+        if max_file_bytes is None:
             assert_no_litter(out)
         elif way == "folder":
             assert len(os.listdir(out)) == (4 if max_file_bytes[3] == 1 else 1)
@@ -90,6 +105,9 @@ LONE, SEVERAL = 10**6, 1
     [
         ("save", 1, None),
         ("save", None, None),
+        ("state", 1, None),
+        ("async", 1, None),
+        ("async", None, None),
         ("file", 1, [0, LONE, LONE, LONE]),
         ("folder", 1, [0, SEVERAL, SEVERAL, SEVERAL]),
         ("folder", 1, [0, LONE, SEVERAL, LONE]),
@@ -99,21 +117,24 @@ LONE, SEVERAL = 10**6, 1
 def test_a_kill_at_any_call_leaves_the_old_or_the_new(tmp_path, way, earlier, sizes):
     [left] = run_ranks(kill_everywhere, 1, str(tmp_path), way, earlier, sizes, launcher="directory")
     stroke = left.index(2)
-    assert stroke >= (20 if way == "save" else 6)
+    assert stroke >= (6 if sizes else 20)
     assert left == [earlier] * stroke + [2] * (len(left) - stroke)
 
 
-def fill_the_disk_everywhere(folder):
-    save(folder, 1)
+def fill_the_disk_everywhere(folder, way):
+    def write(version):
+        return save(folder, version) if way == "save" else save_state(folder, version, way)
+
+    write(1)
     with disk_fault(-1, "full") as trace:
-        save(folder, 1)
+        write(1)
     outcomes = []
     for call in range(len(trace)):
-        save(folder, 1)
+        write(1)
         error = None
         try:
             with disk_fault(call, "full"):
-                save(folder, 2)
+                write(2)
         except sm.CheckpointError as caught:
             error = str(caught)
         outcomes.append((version_in(folder), error))
@@ -123,19 +144,22 @@ def fill_the_disk_everywhere(folder):
 
 
 @pytest.mark.usefixtures("faulty_disk")
-def test_a_failure_of_any_call_is_reported_and_loses_nothing(tmp_path):
+@pytest.mark.parametrize("way", ["save", "state", "async"])
+def test_a_failure_of_any_call_is_reported_and_loses_nothing(tmp_path, way):
     [(trace, outcomes)] = run_ranks(
-        fill_the_disk_everywhere, 1, str(tmp_path), launcher="directory"
+        fill_the_disk_everywhere, 1, str(tmp_path), way, launcher="directory"
     )
     # The files, the index and their names are synced before the rename, and that before the
     # earlier files go. Only so does a loss of power do no more harm than a kill.
-    assert trace == "aw" * 3 + "w" * 9 + "s" * 3 + "ws" + "s" + "r" + "s" + "u" * 3
+    values, files = ("", 3) if way == "save" else ("awws", 4)
+    assert trace == "aw" * 3 + "w" * 9 + "s" * 3 + values + "ws" + "s" + "r" + "s" + "u" * files
+    name = "save_async" if way == "async" else "save"
     for call, (version, error) in enumerate(outcomes):
         assert version == (1 if call <= trace.index("r") else 2)
         if trace[call] == "u":
             assert error is None
         else:
-            assert re.match(f"save: .*{re.escape(str(tmp_path))}.*No space left", error)
+            assert re.match(f"{name}: .*{re.escape(str(tmp_path))}.*No space left", error)
 
 
 ON_A_SMALL_DISK = """

@@ -107,7 +107,7 @@ def test_every_altered_byte_and_every_cut_of_the_index_is_found(folder):
 def test_a_damaged_chunk_stops_only_the_loads_that_need_it(tmp_path):
     whole = np.arange(1 << 18, dtype=np.int32)
     layout = sm.Layout([None], sm.create_mesh({"x": 1}))
-    sm.save(tmp_path, dict.fromkeys("ab", sm.distribute(whole, layout)))
+    sm.save(tmp_path, {name: sm.distribute(whole, layout) for name in "ab"})
     with open(shard_files(tmp_path)[0], "r+b") as stream:
         stream.seek(-300_000, 2)
         stream.write(b"\xff" * 4)
@@ -183,8 +183,8 @@ WRONG_INDEXES = {
     "'empty': the file '../x' is outside the checkpoint's folder": first_file(name="../x"),
     "'empty': the file '/x' is outside the checkpoint's folder": first_file(name="/x"),
     "cannot have a header of": first_file(header_bytes=2**40, bytes=2**41),
-    "version 2, and this shardmesh reads version 1; upgrade": lambda i: i.update(
-        version=2, files=0
+    "version 3, and this shardmesh reads versions 1 to 2; upgrade": lambda i: i.update(
+        version=3, files=0
     ),
 }
 

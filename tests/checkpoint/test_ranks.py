@@ -15,6 +15,7 @@ from checkpoints import (
     bytes_read,
     check_checkpoint,
     disk_fault,
+    error_of,
     shard_files,
 )
 from ranks import launched_rank, meet, run_ranks
@@ -33,14 +34,6 @@ def start_impatient():
     start()  # Every rank has arrived before the short timeout applies.
     sm.shutdown()
     return start(timeout=4)
-
-
-def error_of(action, *args, **options):
-    try:
-        action(*args, **options)
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-    return None
 
 
 def random_checkpoints(folder, device_type, count):
@@ -111,8 +104,7 @@ def test_ranks_share_the_writing_of_replicas_and_read_only_their_parts(tmp_path)
     assert [len(safetensors.numpy.load_file(f)) for f in shard_files(tmp_path / "same")] == [2] * 4
     if counts[0][0] is None:
         pytest.skip("this kernel does not count what a process reads")
-    # Every checksummed chunk of the saved rows has some of each rank's columns.
-    np.testing.assert_allclose(np.divide(counts, 1 << 20), [[2, 8, 2, 2]] * 4, rtol=0.01)
+    np.testing.assert_allclose(np.divide(counts, 1 << 20), [[2, 2, 2, 2]] * 4, rtol=0.01)
 
 
 def fill_each_disk_everywhere(folder):

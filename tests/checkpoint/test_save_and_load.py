@@ -89,7 +89,7 @@ def test_more_devices_than_a_process_may_open_files(tmp_path):
 def test_a_chunk_is_read_once_and_only_if_it_is_needed(tmp_path):
     whole = counting(1024, 1024)
     saved = spread(whole, ["x", None], {"x": 2})
-    sm.save(tmp_path, {"w": saved, "other": saved})
+    sm.save(tmp_path, {"w": saved, "other": spread(whole, ["x", None], {"x": 2})})
     columns = sm.Layout([None, "x"], sm.create_mesh({"x": 4, "y": 2}))
     loaded, count = bytes_read(lambda: sm.load(tmp_path, {"w": columns}))
     np.testing.assert_array_equal(loaded["w"].numpy(), whole)
@@ -220,7 +220,7 @@ def test_a_bad_destination_is_refused_by_its_name(tmp_path):
     state = {"wte": tied, "steps": steps, "lm_head": tied}
     sm.save(tmp_path, state)
     with pytest.raises(sm.InvalidArgumentError, match=r"overlaps .*'lm_head' and 'wte'"):
-        sm.load(tmp_path, out=state)
+        sm.load(tmp_path, out=state | {"lm_head": sm.flip(tied, 0)})
     frozen = sm.pack([np.broadcast_to(np.int64(0), 2)] * 2, steps.layout)
     with pytest.raises(sm.InvalidArgumentError, match=r"read-only.*'steps'"):
         sm.load(tmp_path, out={"lm_head": tied, "steps": frozen})

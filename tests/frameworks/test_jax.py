@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import os
 import socket
@@ -123,7 +124,57 @@ def test_an_array_is_not_taken_for_a_tensor():
         smj.to_array(jax.device_put(np.float32([1]), jax.devices("cpu")[0]))
 
 
-def two_devices_in_each_process(address):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class TrainState:
+    params: dict
+    moments: tuple
+    keys: list
+    step: int
+
+
+def train_state(sharding, value):
+    weight = jax.device_put(np.arange(32, dtype=np.float32).reshape(8, 4) * value, sharding)
+    keys = jax.device_put(jax.random.split(jax.random.key(value), (8, 4)), sharding)
+    return TrainState(
+        {"w": weight, "scale": jax.numpy.bfloat16(value)},
+        (weight, np.full(3, value), None),
+        [keys, jax.random.key(value, impl="rbg")],
+        value,
+    )
+
+
+def test_a_pytree_is_saved_and_comes_back_in_other_shardings(tmp_path):
+    rows = NamedSharding(cpu_mesh({"x": 4}), P("x"))
+    columns = NamedSharding(cpu_mesh({"a": 2, "b": 3}), P(None, "a"))
+    saved = train_state(rows, 3)
+    smj.save_async(tmp_path, saved).wait()
+    like = train_state(columns, 0)
+    like.params["w"] = jax.ShapeDtypeStruct((8, 4), "bfloat16", sharding=columns)
+    loaded = smj.load(tmp_path, like)
+    assert (loaded.step, loaded.params["w"].dtype) == (3, "bfloat16")
+    assert loaded.params["w"].sharding == columns
+    assert loaded.keys[0].sharding.is_equivalent_to(columns, 2)
+    for ours, theirs in zip(jax.tree.leaves(loaded), jax.tree.leaves(saved), strict=True):
+        if jax.dtypes.issubdtype(getattr(ours, "dtype", int), jax.dtypes.prng_key):
+            assert ours.dtype == theirs.dtype
+            ours, theirs = jax.random.key_data(ours), jax.random.key_data(theirs)
+        np.testing.assert_array_equal(np.float64(ours), np.float64(theirs))
+
+    partly = smj.load(tmp_path, like, select="params.*")
+    assert (partly.step, partly.params["scale"], partly.moments[0] is like.moments[0]) == (
+        0,
+        3,
+        True,
+    )
+    like.keys[1] = jax.random.key(0, impl="unsafe_rbg")
+    with pytest.raises(sm.InvalidArgumentError, match=r"'keys\.1' is a key<rbg>"):
+        smj.load(tmp_path, like)
+    with pytest.raises(sm.InvalidArgumentError, match=r"'params\.w' has shape \(8, 4\)"):
+        smj.load(tmp_path, {"params": {"w": jax.numpy.zeros((4, 8))}})
+
+
+def two_devices_in_each_process(address, folder):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     # JAX runs no collective here, and Gloo would listen on the host's own address.
@@ -140,15 +191,19 @@ def two_devices_in_each_process(address):
     tensor = smj.from_array(array)
     result = smj.to_array(sm.relayout(tensor, sm.Layout([("y", "x"), None], tensor.layout.mesh)))
     assert result.sharding == NamedSharding(mesh, P(("y", "x"), None))
-    for shard in result.addressable_shards:
+    smj.save(folder, {"w": result})
+    loaded = smj.load(folder, {"w": array})["w"]
+    for shard in result.addressable_shards + loaded.addressable_shards:
         np.testing.assert_array_equal(shard.data, whole[shard.index])
     return sorted(shard.index[0].start for shard in result.addressable_shards)
 
 
-def test_on_two_processes():
+def test_on_two_processes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    first_rows = run_ranks(two_devices_in_each_process, 2, address, launcher="directory")
+    first_rows = run_ranks(
+        two_devices_in_each_process, 2, address, str(tmp_path), launcher="directory"
+    )
     assert first_rows == [[2, 4], [0, 6]]
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import random
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -153,6 +154,21 @@ def check_checkpoint(seed, device_types, folder):
             source, target = case.source.layout, case.target.layout
             raise AssertionError(f"seed {seed}, {name} {case.shape}: {source}, {target}") from error
     sm.barrier(everyone)
+
+
+def error_of(action, *args, **options):
+    try:
+        action(*args, **options)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def warnings_of(action, *args, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action(*args, **options)
+    return [str(w.message) for w in caught if w.category is sm.CheckpointWarning]
 
 
 def bytes_read(action):

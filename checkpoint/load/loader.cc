@@ -1,4 +1,4 @@
-#include "shardmesh/checkpoint/loader.h"
+#include "shardmesh/checkpoint/load/loader.h"
 
 #include <algorithm>
 

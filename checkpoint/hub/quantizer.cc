@@ -1,20 +1,16 @@
-#include "shardmesh/checkpoint/quantizer.h"
+#include "shardmesh/checkpoint/hub/quantizer.h"
 
 #include <fnmatch.h>
 
 #include <algorithm>
 #include <filesystem>
-#include <nlohmann/json.hpp>
 
 #include "shardmesh/checkpoint/companions.h"
-#include "shardmesh/checkpoint/error.h"
-#include "shardmesh/checkpoint/file.h"
-#include "shardmesh/checkpoint/index.h"
+#include "shardmesh/checkpoint/hub/names.h"
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/checkpoint/reader.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
-#include "shardmesh/notation/pasted.h"
 #include "shardmesh/quantize/kernel.h"
 #include "shardmesh/quantize/rule.h"
 
@@ -22,9 +18,7 @@ namespace shardmesh::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::ordered_json;
 
-constexpr std::string_view kConfigName = "config.json";
 constexpr std::string_view kWeightSuffix = ".weight";
 constexpr std::int64_t kBandElements = std::int64_t{8} << 20;
 
@@ -32,13 +26,6 @@ constexpr std::int64_t kBandElements = std::int64_t{8} << 20;
 /// output heads and routers have other names, and GPT-2's `c_proj` is no linear layer.
 constexpr std::array kLinearLayers = {"*_proj", "*_proj_*", "w[123]",  "w[qkvo]",
                                       "fc[12]", "dense",    "dense_*", "query_key_value"};
-constexpr std::array kModelFiles = {"*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"};
-
-template <class Patterns>
-bool matches_any(const std::string& name, const Patterns& patterns) {
-  return std::ranges::any_of(patterns,
-                             [&](const char* glob) { return fnmatch(glob, name.c_str(), 0) == 0; });
-}
 
 std::string module_of(const std::string& weight) {
   return weight.substr(0, weight.size() - kWeightSuffix.size());
@@ -47,30 +34,18 @@ std::string module_of(const std::string& weight) {
 bool is_linear(const StoredTensor& weight) {
   const std::string module = module_of(weight.name);
   const std::string last = module.substr(module.rfind('.') + 1);
+  const auto fits = [&](const char* glob) { return fnmatch(glob, last.c_str(), 0) == 0; };
   return weight.shape.size() == 2 && is_float(weight.dtype) && num_elements(weight.shape) > 0 &&
-         last != "c_proj" && matches_any(last, kLinearLayers);
+         last != "c_proj" && std::ranges::any_of(kLinearLayers, fits);
 }
 
 bool divides(const BlockShape& block, const StoredTensor& weight) {
   return weight.shape[0] % block[0] == 0 && weight.shape[1] % block[1] == 0;
 }
 
-std::string read_file(const std::string& path) {
-  const File file = File::open(path);
-  return file.read({0, file.size()});
-}
-
-Json read_config(const Catalog& from, const std::string& destination) {
+Config find_config(const Catalog& from, const std::string& destination) {
   for (const std::string& folder : {from.folder, destination}) {
-    const std::string path = join_path(folder, kConfigName);
-    if (std::error_code ignored; !fs::exists(path, ignored)) continue;
-    try {
-      Json config = Json::parse(decode_text(read_file(path)));
-      if (config.is_object()) return config;
-    } catch (const Json::exception& error) {
-      fail("export: {} is not valid JSON: {}", quote_path(path), error.what());
-    }
-    fail("export: {} is not a JSON object; give the model's own", quote_path(path));
+    if (std::optional<Config> config = read_config(folder)) return *config;
   }
   fail(
       "export: a quantised model needs its {}, and there is none beside the weights; copy it into "
@@ -96,7 +71,7 @@ Quantizer::Quantizer(const Catalog& from, const std::string& destination, std::s
   if (std::error_code ignored; fs::equivalent(join_path(from.folder, "."), destination, ignored))
     fail("export: quantising into {} would erase the weights there; choose another folder",
          quote_path(destination));
-  Json config = read_config(from, destination);
+  config_ = find_config(from, destination);
   choose_weights(options.block.has_value());
 
   // A tied output head has no weight of its own.
@@ -104,12 +79,11 @@ Quantizer::Quantizer(const Catalog& from, const std::string& destination, std::s
   for (const std::string& name : report_.kept) {
     if (module_of(name) != modules[0]) modules.push_back(module_of(name));
   }
-  config["quantization_config"] = {{"quant_method", "fp8"},
-                                   {"fmt", "e4m3"},
-                                   {"activation_scheme", "dynamic"},
-                                   {"weight_block_size", format_.block},
-                                   {"modules_to_not_convert", modules}};
-  config_ = config.dump(2) + '\n';
+  config_["quantization_config"] = {{"quant_method", "fp8"},
+                                    {"fmt", "e4m3"},
+                                    {"activation_scheme", "dynamic"},
+                                    {"weight_block_size", format_.block},
+                                    {"modules_to_not_convert", modules}};
 }
 
 void Quantizer::choose_weights(bool block_is_given) {
@@ -205,24 +179,9 @@ void Quantizer::quantize(const StoredTensor& weight) {
   }
 }
 
-void Quantizer::write_model_files(const Folder& folder, const std::string& generation) const {
-  const auto write = [&](std::string_view name, const std::string& text) {
-    const std::string draft = draft_name(name, generation);
-    const File file = File::create(join_path(folder.path(), draft));
-    file.write(0, text);
-    file.sync();
-    folder.rename(draft, name);
-  };
-  const std::vector<std::string> present = list_folder(folder.path());
-  for (const std::string& name : list_folder(join_path(from_.folder, "."))) {
-    const std::string path = join_path(from_.folder, name);
-    if (matches_any(name, kModelFiles) && name != kConfigName && name != kIndexName &&
-        !name.ends_with(".index.json") && !is_folder(path) &&
-        !std::ranges::binary_search(present, name)) {
-      write(name, read_file(path));
-    }
-  }
-  write(kConfigName, config_);
+void Quantizer::write_model_files(const Folder& folder) const {
+  write_config(folder, config_);
+  copy_model_files(from_.folder, folder);
 }
 
 }  // namespace shardmesh::checkpoint

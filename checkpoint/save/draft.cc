@@ -1,4 +1,4 @@
-#include "shardmesh/checkpoint/draft.h"
+#include "shardmesh/checkpoint/save/draft.h"
 
 #include <algorithm>
 #include <map>
@@ -11,9 +11,6 @@
 
 namespace shardmesh::checkpoint {
 namespace {
-
-/// A process, and a device's place among that process's devices in a mesh.
-using Writer = std::pair<std::int32_t, std::int32_t>;
 
 std::vector<Writer> writers_by_position(const Placement& placement) {
   std::vector<Writer> writers;
@@ -61,13 +58,17 @@ Layout stored_layout(const Layout& layout, const Dims& shape) {
   return {std::move(splits), layout.mesh(), {}, layout.type()};
 }
 
-Draft::Draft(const std::vector<Placed>& tensors) {
-  std::unordered_map<Mesh, std::vector<Writer>> by_mesh;
+Draft::Draft(const std::vector<Placed>& tensors, bool from_first_replica) {
+  struct Turns {
+    std::vector<Writer> writer_at;
+    std::unordered_map<std::int32_t, std::int64_t> loads;  // Bytes, by process.
+  };
+  std::unordered_map<std::uint64_t, Turns> by_placement;
   std::map<Writer, std::size_t> files;
-  std::unordered_map<std::int32_t, std::int64_t> loads;  // Bytes, by process.
   for (const Placed& placed : tensors) {
     const Layout layout = stored_layout(placed.layout, placed.shape);
-    std::vector<Writer>& writer_at = by_mesh[layout.mesh()];
+    Turns& turns = by_placement[placed.placement.hash()];
+    std::vector<Writer>& writer_at = turns.writer_at;
     if (writer_at.empty()) writer_at = writers_by_position(placed.placement);
     StoredTensor& tensor = catalog.tensors.emplace_back(
         StoredTensor::whole(placed.name, placed.dtype, placed.shape, {}));
@@ -78,15 +79,15 @@ Draft::Draft(const std::vector<Placed>& tensors) {
     // The replica whose first process has had the least to write takes the whole tensor.
     const AxisSet replicas = replica_axes(layout);
     const auto load_at = [&](std::int64_t offset) {
-      return loads[writer_at[places[0] + offset].first];
+      return turns.loads[writer_at[places[0] + offset].first];
     };
     std::int64_t chosen = 0;
-    for (std::int64_t r = 1; r < replicas.size(); ++r) {
+    for (std::int64_t r = 1; !from_first_replica && r < replicas.size(); ++r) {
       if (load_at(replicas.offset_of(r)) < load_at(chosen)) chosen = replicas.offset_of(r);
     }
     for (std::size_t s = 0; s < places.size(); ++s) {
       const Writer writer = writer_at[places[s] += chosen];
-      loads[writer.first] += tensor.shard_bytes(s);
+      turns.loads[writer.first] += tensor.shard_bytes(s);
       tensor.shards[s].file = files.try_emplace(writer, files.size()).first->second;
     }
   }
@@ -95,7 +96,7 @@ Draft::Draft(const std::vector<Placed>& tensors) {
   std::vector<std::size_t> numbers(files.size());
   for (const auto& [writer, file] : files) {
     numbers[file] = writers.size();
-    writers.push_back(writer.first);
+    writers.push_back(writer);
   }
   for (StoredTensor& tensor : catalog.tensors) {
     for (StoredShard& shard : tensor.shards) shard.file = numbers[shard.file];
@@ -103,18 +104,36 @@ Draft::Draft(const std::vector<Placed>& tensors) {
   catalog.files.resize(files.size());
 }
 
-void Draft::place_in(const std::string& folder, std::string_view generation) {
+void Draft::place_in(const std::string& folder, std::string_view generation,
+                     const std::vector<std::int32_t>& members) {
   catalog.folder = folder;
-  for (std::size_t f = 0; f < writers.size(); ++f)
-    catalog.files[f].name = shard_name(f, generation);
+  for (std::size_t f = 0; f < writers.size(); ++f) {
+    const auto member = std::ranges::lower_bound(members, writers[f].first) - members.begin();
+    catalog.files[f].name = shard_name(writers[f].second * members.size() + member, generation);
+  }
 }
 
 std::vector<std::size_t> Draft::files_of(std::int32_t process) const {
   std::vector<std::size_t> files;
   for (std::size_t f = 0; f < writers.size(); ++f) {
-    if (writers[f] == process) files.push_back(f);
+    if (writers[f].first == process) files.push_back(f);
   }
   return files;
+}
+
+std::size_t next_file_number(const Catalog& catalog) {
+  std::size_t next = 0;
+  for (const StoredFile& file : catalog.files)
+    next = std::max(next, std::stoul(file.name.substr(file.name.find('-') + 1)) + 1);
+  return next;
+}
+
+void add_ties(Catalog& catalog, const std::vector<std::pair<std::string, std::string>>& ties) {
+  std::vector<StoredTensor> added;
+  added.reserve(ties.size());
+  for (const auto& [name, stored] : ties) added.emplace_back(*catalog.find(stored)).name = name;
+  std::ranges::move(added, std::back_inserter(catalog.tensors));
+  catalog.sort_tensors();
 }
 
 }  // namespace shardmesh::checkpoint

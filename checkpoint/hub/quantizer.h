@@ -6,7 +6,7 @@
 
 #include "shardmesh/checkpoint/catalog.h"
 #include "shardmesh/checkpoint/checkpoint.h"
-#include "shardmesh/checkpoint/folder.h"
+#include "shardmesh/checkpoint/hub/model_files.h"
 
 namespace shardmesh::checkpoint {
 
@@ -24,7 +24,7 @@ class Quantizer {
   /// Copies `bytes` of one of those. Returns false for any other name.
   bool fetch(const std::string& name, Range bytes, char* to);
   /// Puts the config in place, and copies the source's other small files that the folder lacks.
-  void write_model_files(const Folder& folder, const std::string& generation) const;
+  void write_model_files(const Folder& folder) const;
 
  private:
   void choose_weights(bool block_is_given);
@@ -33,7 +33,7 @@ class Quantizer {
   const Catalog& from_;
   QuantizedFormat format_;
   QuantizedExport report_;
-  std::string config_;
+  Config config_;
   const StoredTensor* current_ = nullptr;
   std::vector<std::byte> codes_;
   std::map<std::string, std::vector<std::byte>> scales_;  // By their own names.

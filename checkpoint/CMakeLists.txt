@@ -1,0 +1,1 @@
+shardmesh_add_folders(dcp hub load save state)

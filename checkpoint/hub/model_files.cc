@@ -1,0 +1,71 @@
+#include "shardmesh/checkpoint/hub/model_files.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "shardmesh/checkpoint/file.h"
+#include "shardmesh/checkpoint/hub/names.h"
+#include "shardmesh/checkpoint/path.h"
+#include "shardmesh/core/fail.h"
+#include "shardmesh/notation/pasted.h"
+
+namespace shardmesh::checkpoint {
+namespace {
+
+constexpr std::array kModelFiles = {"*.json",     "*.txt",   "*.model", "*.spm",   "*.codes",
+                                    "*.tiktoken", "*.jinja", "*.py",    "LICENSE*"};
+
+bool is_model_file(const std::string& name) {
+  const auto fits = [&](const char* glob) { return fnmatch(glob, name.c_str(), 0) == 0; };
+  return std::ranges::any_of(kModelFiles, fits) && !fits("*.index.*json");
+}
+
+std::string read_file(const std::string& path) {
+  const File file = File::open(path);
+  return file.read({0, file.size()});
+}
+
+}  // namespace
+
+std::optional<Config> read_config(const std::string& folder) {
+  const std::string path = join_path(folder, kConfigName);
+  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return std::nullopt;
+  try {
+    Config config = Config::parse(decode_text(read_file(path)));
+    if (config.is_object()) return config;
+  } catch (const Config::exception& error) {
+    fail("export: {} is not valid JSON: {}", quote_path(path), error.what());
+  }
+  fail("export: {} is not a JSON object; give the model's own", quote_path(path));
+}
+
+void write_small_file(const Folder& folder, std::string_view name, std::string_view content) {
+  const std::string draft = draft_name(name, new_generation());
+  const File file = File::create(join_path(folder.path(), draft));
+  try {
+    file.write(0, content);
+    file.sync();
+    folder.sync();  // What it refers to must be there first.
+    folder.rename(draft, name);
+  } catch (...) {
+    remove_file(file.path());
+    throw;
+  }
+}
+
+void write_config(const Folder& folder, const Config& config) {
+  write_small_file(folder, kConfigName, config.dump(2) + '\n');
+}
+
+void copy_model_files(const std::string& from, const Folder& to) {
+  const std::vector<std::string> present = list_folder(to.path());
+  for (const std::string& name : list_folder(join_path(from, "."))) {
+    const std::string path = join_path(from, name);
+    if (is_model_file(name) && !is_folder(path) && !std::ranges::binary_search(present, name))
+      write_small_file(to, name, read_file(path));
+  }
+}
+
+}  // namespace shardmesh::checkpoint
