@@ -3,6 +3,7 @@
 shardmesh against torch.distributed.checkpoint. Both save the same PyTorch tensors to a new folder
 and sync it to the disk, both load into the same tensors, and they take turns. TMPDIR chooses the
 disk. The plain write is each rank's bytes in one file, synced, which is about all the disk can do.
+shardmesh also loads the folder that PyTorch wrote, and both load rows as columns, counting bytes.
 """
 
 import json
@@ -23,7 +24,9 @@ RANKS, REPEATS = 4, 7
 Step = Callable[[Path], object]
 
 
-def contenders() -> tuple[dict[str, tuple[Step, Step]], Step, Callable[[], None]]:
+def contenders(
+    by_columns: bool,
+) -> tuple[dict[str, tuple[Step, Step]], Step, Callable[[], None]]:
     """Each one's save and load; the plain write; and a check of a load, which then spoils it."""
     import gpt2
     import torch
@@ -40,6 +43,7 @@ def contenders() -> tuple[dict[str, tuple[Step, Step]], Step, Callable[[], None]
         whole = torch.randn(shape)
         # PyTorch's checkpoints cannot cut Q, K and V apart, so neither contender does.
         cut = [Shard(d) for d, split in enumerate(layouts[name].splits) if split] or [Replicate()]
+        cut = [Shard(len(shape) - 1)] if by_columns else cut
         saved[name] = distribute_tensor(whole, mesh, [Shard(0)], src_data_rank=None).clone()
         expected[name] = distribute_tensor(whole, mesh, cut, src_data_rank=None).clone()
         loaded[name] = torch.zeros_like(expected[name])
@@ -77,10 +81,35 @@ def evict(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def bytes_read() -> int:
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def count_reads(folder: Path, all_done: Callable[[], float]) -> dict[str, float]:
+    """What all ranks read to load rows as columns, over the size of the folder."""
+    import torch
+    import torch.distributed as dist
+
+    ways, _, check = contenders(by_columns=True)
+    ratios = {}
+    for name, (save, load) in ways.items():
+        save(folder / name)
+        all_done()
+        load(folder / name)  # So that no module is imported in the next.
+        check()
+        before = bytes_read()
+        load(folder / name)
+        dist.all_reduce(count := torch.tensor(bytes_read() - before))
+        check()
+        size = sum(path.stat().st_size for path in (folder / name).iterdir())
+        ratios[f"{name} reads"] = count.item() / size
+    return ratios
+
+
 def one_rank(root: Path, all_done: Callable[[], float]) -> None:
     warnings.filterwarnings("ignore", "TypedStorage")  # From within PyTorch.
     rank = sm.client_id()
-    ways, write, check = contenders()
+    ways, write, check = contenders(by_columns=False)
     folder = root / "checkpoint"
     times: dict[str, list[float]] = defaultdict(list)
 
@@ -99,6 +128,10 @@ def one_rank(root: Path, all_done: Callable[[], float]) -> None:
             timed(f"{name} save", save)
             timed(f"{name} load", load)
             check()
+            if name == "PyTorch":
+                timed("shardmesh load of PyTorch's folder", ways["shardmesh"][1])
+                times["PyTorch load of PyTorch's folder"].append(times["PyTorch load"][-1])
+                check()
             evict(folder)
             timed(f"{name} load from the disk", load)
             check()
@@ -108,22 +141,32 @@ def one_rank(root: Path, all_done: Callable[[], float]) -> None:
             )
         timed("plain write", write)
         clear()
+    reads = count_reads(root, all_done)
     if rank == 0:
         medians = {key: statistics.median(seconds[1:]) for key, seconds in times.items()}
-        (root / "seconds").write_text(json.dumps(medians))
+        worst = {f"{key}, worst": max(seconds[1:]) for key, seconds in times.items()}
+        (root / "seconds").write_text(json.dumps(medians | worst | reads))
 
 
 def run(_slow_peers: bool) -> Iterator[Row]:
     seconds = on_ranks(RANKS, __file__)
     if seconds is None:
         return
-    for step in ("save and load", "save", "load", "load from the disk"):
+    for step in ("save and load", "save", "load", "load from the disk", "load of PyTorch's folder"):
         ours, theirs = seconds[f"shardmesh {step}"], seconds[f"PyTorch {step}"]
-        beside = {"shardmesh s": ours, "PyTorch s": theirs}
+        beside = {
+            "shardmesh s": ours,
+            "worst": seconds[f"shardmesh {step}, worst"],
+            "PyTorch s": theirs,
+        }
         if step == "save":
             beside["plain write s"] = seconds["plain write"]
-        goal = 2 if step == "save and load" else None
+        goal = 2 if step in ("save and load", "load of PyTorch's folder") else None
         yield Row(f"GPT-2 on 4 ranks: {step}", theirs / ours, "x faster", None, goal, beside)
+    ours, theirs = seconds["shardmesh reads"], seconds["PyTorch reads"]
+    yield Row(
+        "GPT-2 on 4 ranks: read, rows to columns", ours, "x folder", 1.05, None, {"PyTorch": theirs}
+    )
 
 
 if __name__ == "__main__":

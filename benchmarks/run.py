@@ -34,6 +34,8 @@ SUITES = {
     "publish": ("publish", "run"),
     "publish-gpu": ("publish", "on_gpu"),
     "checkpoint": ("checkpoint", "run"),
+    "checkpoint-scale": ("checkpoint_scale", "run"),
+    "checkpoint-gpu": ("checkpoint_gpu", "run"),
     "kernels": ("kernels", "run"),
 }
 NEED_GPU = {
@@ -47,6 +49,7 @@ NEED_GPU = {
     "packing",
     "sync-gpu",
     "publish-gpu",
+    "checkpoint-gpu",
     "kernels",
 }
 

@@ -20,7 +20,13 @@ namespace shardmesh {
 ///     State::Dict{{"model", State::Dict{{"w", weight}}}, {"step", 7}}  // "model.w" and "step"
 class State {
  public:
-  struct Entry;
+  /// A template only because State is not complete yet.
+  template <class Self>
+  struct KeyAndValue {
+    Self key;
+    Self value;
+  };
+  using Entry = KeyAndValue<State>;
   using List = std::vector<State>;
   using Dict = std::vector<Entry>;
   struct Tuple {
@@ -72,7 +78,7 @@ class State {
   State(Array array) : content_(std::move(array)) {}
   State(List list) : content_(std::move(list)) {}
   State(Tuple tuple) : content_(std::move(tuple)) {}
-  State(Dict dict);
+  State(Dict dict) : content_(std::move(dict)) {}
   State(PerRank own) : content_(std::move(own)) {}
   State(View view) : content_(std::move(view)) {}
   State(DTensor tensor) : content_(View(std::move(tensor))) {}
@@ -101,12 +107,5 @@ class State {
  private:
   Content content_;
 };
-
-struct State::Entry {
-  State key;
-  State value;
-};
-
-inline State::State(Dict dict) : content_(std::move(dict)) {}
 
 }  // namespace shardmesh
