@@ -47,9 +47,6 @@ void add_weight_map(Catalog& catalog, const std::string& name) {
 /// `name` is a safetensors file or a weight map.
 Catalog open_plain(const std::string& folder, const std::string& name) {
   Catalog catalog{.folder = folder};
-  for (const std::string_view stem : kStems) {
-    if (name.starts_with(stem)) catalog.stem = stem;
-  }
   if (name.ends_with(".json")) {
     catalog.format = Format::kHuggingFace;
     add_weight_map(catalog, name);
@@ -152,7 +149,11 @@ Catalog Catalog::open(const std::string& path) {
   if (!is_folder(path)) return open_file(path);
   const std::vector<std::string> names = list_folder(path);
   if (std::ranges::binary_search(names, kIndexName)) return open_file(join_path(path, kIndexName));
-  if (const auto weights = find_weights(names)) return open_file(join_path(path, *weights));
+  if (const auto weights = find_weights(names)) {
+    Catalog catalog = open_plain(path, *weights);
+    catalog.stem = weights->substr(0, weights->find('.'));
+    return catalog;
+  }
   if (dcp::recognises(names)) return dcp::open(path, names);
   if (std::ranges::binary_search(names, kPipelineName)) return open_pipeline(path, names);
   refuse_folder(path, names);

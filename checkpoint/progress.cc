@@ -21,6 +21,10 @@ void replace_line(const char* text) noexcept {
 
 }  // namespace
 
+void warn(const CheckpointOptions& options, const std::string& text) {
+  options.on_warning ? options.on_warning(text) : fmt::print(stderr, "shardmesh: {}\n", text);
+}
+
 Progress::Progress(std::string_view label, std::int64_t total, const CheckpointOptions& options,
                    bool may_draw)
     : label_(label),

@@ -8,6 +8,9 @@
 
 namespace shardmesh::checkpoint {
 
+/// Tells the caller, as the options say.
+void warn(const CheckpointOptions& options, const std::string& text);
+
 /// Counts bytes for the caller's callback and for a bar on standard error, which appears once the
 /// work has taken half a second and is wiped at the end. It also lets Ctrl-C through.
 class Progress {

@@ -50,6 +50,10 @@ CheckpointOptions to_reading_options(py::handle dtype, py::handle select, py::ha
                                      py::handle progress) {
   CheckpointOptions options = to_options(dtype, py::none(), progress);
   set_names(options, select, rename);
+  options.on_warning = [](const std::string& text) {
+    const HeldGil gil;
+    checkpoint_helper("warn")(text);
+  };
   return options;
 }
 
@@ -65,10 +69,6 @@ std::vector<int> to_ranks(py::handle ranks) {
   return numbers;
 }
 
-py::object helper(const char* name) {
-  return py::module_::import("shardmesh._checkpoint").attr(name);
-}
-
 /// Warns only afterwards, since a warning may be an exception, which the other ranks would not see.
 template <class Save>
 py::object run_save(std::string_view operation, py::handle directory, py::handle nested,
@@ -80,7 +80,7 @@ py::object run_save(std::string_view operation, py::handle directory, py::handle
   options.check_replicas = check_replicas;
   options.on_warning = [&](const std::string& text) { warnings.push_back(text); };
   py::object result = py::cast(without_gil([&] { return save(path, state, options); }));
-  for (const std::string& text : warnings) helper("warn")(text);
+  for (const std::string& text : warnings) checkpoint_helper("warn")(text);
   return result;
 }
 
@@ -114,7 +114,7 @@ py::object load_nested(py::handle source, py::handle layouts, py::handle out, bo
   if (py::isinstance<Rules>(layouts)) {
     const auto rules = layouts.cast<Rules>();
     const py::object tensors = py::cast(without_gil([&] { return load(path, rules, options); }));
-    return strict ? tensors : helper("report")(tensors, py::list(), py::list());
+    return strict ? tensors : checkpoint_helper("report")(tensors, py::list(), py::list());
   }
   const bool in_place = !out.is_none();
   State state = in_place ? to_state(out, "load: out", Leaves::kViews)
@@ -122,7 +122,7 @@ py::object load_nested(py::handle source, py::handle layouts, py::handle out, bo
   const LoadedState loaded =
       without_gil([&] { return load_state(path, std::move(state), options); });
   const py::object result = from_state(loaded.state, in_place ? out : layouts, in_place);
-  return strict ? result : helper("report")(result, loaded.missing, loaded.unexpected);
+  return strict ? result : checkpoint_helper("report")(result, loaded.missing, loaded.unexpected);
 }
 
 /// The tensors' records by name, and the values' names.
@@ -131,7 +131,7 @@ py::tuple list_checkpoint(py::handle source, py::handle select, py::handle renam
   const CheckpointOptions options =
       to_reading_options(py::none(), select, rename, py::bool_(false));
   const CheckpointInfo info = without_gil([&] { return inspect_checkpoint(path, options); });
-  const py::object record = helper("TensorInfo");
+  const py::object record = checkpoint_helper("TensorInfo");
   py::dict tensors;
   for (const auto& [key, tensor] : info.tensors)
     tensors[py::str(key)] = record(to_tuple(tensor.shape), tensor.dtype_name);

@@ -12,10 +12,6 @@
 namespace shardmesh::python {
 namespace {
 
-py::object helper(const char* name) {
-  return py::module_::import("shardmesh._checkpoint").attr(name);
-}
-
 bool is_view(py::handle value) {
   return py::isinstance<DTensor>(value) || py::isinstance<View>(value) ||
          py::isinstance<Quantized>(value);
@@ -39,7 +35,7 @@ State::Array to_array(py::handle value, std::string_view what) {
   return {dense.dtype(),
           dense.shape(),
           {data, data + dense.num_bytes()},
-          static_cast<Origin>(helper("origin_of")(value).cast<int>())};
+          static_cast<Origin>(checkpoint_helper("origin_of")(value).cast<int>())};
 }
 
 class Importer {
@@ -111,7 +107,7 @@ class Importer {
 
   std::string what_;
   Leaves leaves_;
-  py::object per_rank_ = helper("PerRank");
+  py::object per_rank_ = checkpoint_helper("PerRank");
   py::object numpy_scalar_ = py::module_::import("numpy").attr("generic");
   std::vector<py::object> keys_;  // That lead to the value in hand.
   bool in_per_rank_ = false;
@@ -137,11 +133,11 @@ struct Exporter {
   }
   py::object operator()(const State::Bytes& bytes) const { return py::bytes(bytes.data); }
   py::object operator()(const State::Array& array) const {
-    return helper("make_array")(static_cast<int>(array.origin), name(array.dtype),
-                                to_tuple(array.shape), py::bytearray(array.data));
+    return checkpoint_helper("make_array")(static_cast<int>(array.origin), name(array.dtype),
+                                           to_tuple(array.shape), py::bytearray(array.data));
   }
   py::object operator()(const State::PerRank& own) const {
-    return helper("PerRank")(convert(own.value(), {}));
+    return checkpoint_helper("PerRank")(convert(own.value(), {}));
   }
   py::object operator()(const View& view) const {
     if (given && is_view(given)) return py::reinterpret_borrow<py::object>(given);
@@ -162,7 +158,7 @@ struct Exporter {
       const py::object before = has_keys && given.contains(key) ? given[key] : py::object();
       dict[key] = convert(entry.value, before);
     }
-    return has_keys ? helper("like")(given, dict, updated) : py::object(dict);
+    return has_keys ? checkpoint_helper("like")(given, dict, updated) : py::object(dict);
   }
 
   py::list items(const State::List& list) const {
@@ -173,11 +169,15 @@ struct Exporter {
     return result;
   }
   py::object sequence(const py::object& made) const {
-    return given && is_list(given) ? helper("like")(given, made, updated) : made;
+    return given && is_list(given) ? checkpoint_helper("like")(given, made, updated) : made;
   }
 };
 
 }  // namespace
+
+py::object checkpoint_helper(const char* name) {
+  return py::module_::import("shardmesh._checkpoint").attr(name);
+}
 
 State to_state(py::handle nested, std::string_view what, Leaves leaves) {
   if (!is_mapping(nested) && !is_list(nested))

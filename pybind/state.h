@@ -5,6 +5,9 @@
 
 namespace shardmesh::python {
 
+/// A name from `shardmesh._checkpoint`.
+py::object checkpoint_helper(const char* name);
+
 /// What may stand for a tensor.
 enum class Leaves : std::uint8_t { kViews, kLayouts };
 

@@ -8,6 +8,7 @@
 #include "shardmesh/checkpoint/hub/names.h"
 #include "shardmesh/checkpoint/hub/quantizer.h"
 #include "shardmesh/checkpoint/index.h"
+#include "shardmesh/checkpoint/progress.h"
 #include "shardmesh/checkpoint/safetensors.h"
 #include "shardmesh/checkpoint/transcribe.h"
 #include "shardmesh/core/text.h"
@@ -128,10 +129,20 @@ void export_folder(const Catalog& from, Catalog& to, const std::string& destinat
   });
 }
 
+void update_config(const Folder& folder, DType dtype, bool is_dequantised) {
+  Config config = read_config(folder.path()).value_or(Config::object());
+  const Config before = config;
+  if (is_dequantised) config.erase("quantization_config");
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (config.contains(key) && size_of(dtype) > 1) config[key] = name(dtype);
+  }
+  if (config != before) write_config(folder, config);
+}
+
 /// Keeps a copied config true to the weights. Of one that was there, it changes only what would
 /// make them load wrongly.
 void carry_model_files(const Catalog& from, const Catalog& to, const std::string& destination,
-                       std::optional<DType> dtype) {
+                       const CheckpointOptions& options) {
   const std::vector<std::string> names = list_folder(join_path(from.folder, "."));
   if (!std::ranges::binary_search(names, kConfigName)) return;
   const bool is_copied = !std::ranges::binary_search(list_folder(destination), kConfigName);
@@ -142,14 +153,12 @@ void carry_model_files(const Catalog& from, const Catalog& to, const std::string
         catalog.tensors, [&](const StoredTensor& t) { return !scales_of(catalog, t).empty(); });
   };
   const bool is_dequantised = has_codes(from) && !has_codes(to);
-  if (dtype && (is_copied || is_dequantised)) {
-    Config config = read_config(destination).value_or(Config::object());
-    const Config before = config;
-    if (is_dequantised) config.erase("quantization_config");
-    for (const char* key : {"dtype", "torch_dtype"}) {
-      if (config.contains(key) && size_of(*dtype) > 1) config[key] = name(*dtype);
-    }
-    if (config != before) write_config(folder, config);
+  try {
+    if (options.dtype && (is_copied || is_dequantised))
+      update_config(folder, *options.dtype, is_dequantised);
+  } catch (const InvalidArgument& error) {
+    warn(options,
+         fmt::format("{}; it is left as it was, though the weights were cast", error.what()));
   }
   folder.sync();
 }
@@ -191,7 +200,7 @@ void export_safetensors(const std::string& path, const std::string& destination,
     Catalog to = merged(from, options.dtype, one_file ? INT64_MAX : max_file_bytes, nullptr);
     if (!one_file) {
       export_folder(from, to, destination, options);
-      return carry_model_files(from, to, destination, options.dtype);
+      return carry_model_files(from, to, destination, options);
     }
     const std::size_t name = destination.rfind('/') + 1;
     const Folder folder(name == 0 ? "." : destination.substr(0, name));

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "shardmesh/checkpoint/catalog.h"
+#include "shardmesh/checkpoint/checkpoint.h"
 
 /// A flat dict of tensors is saved by just the processes that hold them. When those are only a
 /// *part* of the job, nothing tells them whether the other ranks will save to the same folder, as
@@ -15,15 +15,14 @@ namespace shardmesh::checkpoint {
 /// empty in a process that is alone.
 std::string next_turn(const std::string& directory);
 
-/// Whether the parts of an earlier turn made the folder's checkpoint together.
-bool was_saved_in_parts(const std::string& directory, const std::string& turn);
+/// Whether the parts of an earlier turn made the folder's checkpoint together, and these tensors
+/// are only some of it.
+bool needs_other_parts(const std::string& directory, const std::string& turn,
+                       const NamedViews& own);
 
-/// The folder's checkpoint, if it has something that `catalog` lacks and a part of this turn made
-/// it. Throws InvalidArgument if another save made it.
-std::optional<Catalog> find_other_part(std::string_view operation, const Catalog& catalog,
-                                       const std::string& turn);
-
-/// Adds the tensors that `catalog` lacks, and their files.
-void join_parts(Catalog& catalog, Catalog other);
+/// Before a part commits `catalog`: adds the tensors that it lacks from the folder's checkpoint, if
+/// a part of this turn made that, and returns a warning or nothing. Throws InvalidArgument if the
+/// commit would erase something of another save.
+std::string join_other_parts(std::string_view operation, Catalog& catalog, const std::string& turn);
 
 }  // namespace shardmesh::checkpoint

@@ -1,14 +1,12 @@
 #include "shardmesh/checkpoint/save/saving.h"
 
 #include <algorithm>
-#include <cstdio>
 
 #include "shardmesh/checkpoint/companions.h"
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/checkpoint/progress.h"
 #include "shardmesh/checkpoint/replacement.h"
 #include "shardmesh/checkpoint/save/background.h"
-#include "shardmesh/checkpoint/save/contents.h"
 #include "shardmesh/checkpoint/save/part.h"
 #include "shardmesh/checkpoint/save/record.h"
 #include "shardmesh/checkpoint/state/tree.h"
@@ -18,10 +16,6 @@
 
 namespace shardmesh::checkpoint {
 namespace {
-
-void warn(const CheckpointOptions& options, const std::string& text) {
-  options.on_warning ? options.on_warning(text) : fmt::print(stderr, "shardmesh: {}\n", text);
-}
 
 [[noreturn]] void refuse_nothing(std::string_view operation, const std::string& directory) {
   fail("{}: there are no tensors or values, so it would only erase {}; give at least one",
@@ -40,7 +34,7 @@ Saving::Saving(std::string_view operation, std::string directory, const State& s
     fail("{}: select and rename are for reading; leave them out", operation);
   await_background_save();
   turn_ = next_turn(directory_);
-  choose_members(state, contents.meshes(), options);
+  choose_members(state, contents, options);
   Team team(operation_, members_, directory_);
   if (!team.is_member()) return;
 
@@ -68,14 +62,14 @@ Saving::Saving(std::string_view operation, std::string directory, const State& s
   for (const std::string& warning : agreement_.warnings) warn(options, warning);
 }
 
-void Saving::choose_members(const State& state, const std::vector<Mesh>& meshes,
+void Saving::choose_members(const State& state, const Contents& contents,
                             const CheckpointOptions& options) {
-  members_ = callers_of(operation_, meshes, options.ranks);
+  members_ = callers_of(operation_, contents.meshes(), options.ranks);
   if (!options.ranks.empty()) return;
   std::vector<std::int32_t> job = whole_jobs_of(members_);
   if (!is_flat(state)) {
     members_ = std::move(job);
-  } else if (members_.size() < job.size() && was_saved_in_parts(directory_, turn_)) {
+  } else if (members_.size() < job.size() && needs_other_parts(directory_, turn_, contents.views)) {
     members_ = std::move(job);
     parts_ = {turn_, /*joined=*/true};
   } else if (members_.size() < Session::current()->clients().size()) {
@@ -155,14 +149,11 @@ void Saving::write(const Fetch& fetch, const CheckpointOptions& options) {
 
   const std::string warning = team.broadcast([&]() -> std::string {
     if (!team.is_leader()) return "";
-    const Catalog catalog = compile(std::move(records), generation);
+    Catalog catalog = compile(std::move(records), generation);
+    std::string remark = is_part_ ? join_other_parts(operation_, catalog, turn_) : "";
     replacement->commit(catalog, [&] { team.keep_alive(); });
     replacement.reset();  // Another member may be next to lock the folder.
-    if (!is_part_ || !catalog.parts || !catalog.parts->joined) return "";
-    return fmt::format(
-        "{}: other ranks had saved their tensors to {} on their own, so for a while it held only "
-        "those; give all ranks ranks='all' to commit at one stroke",
-        operation_, quote_path(directory_));
+    return remark;
   });
   if (!warning.empty()) warn(options, warning);
 }
@@ -175,9 +166,6 @@ Catalog Saving::compile(std::vector<std::string> records, const std::string& gen
   if (catalog.tensors.empty() && catalog.values.empty()) refuse_nothing(operation_, directory_);
   add_ties(catalog, agreement_.ties);
   write_values(catalog, next_file_number(catalog), generation);
-  if (!is_part_) return catalog;
-  if (std::optional<Catalog> other = find_other_part(operation_, catalog, turn_))
-    join_parts(catalog, std::move(*other));
   return catalog;
 }
 

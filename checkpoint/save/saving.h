@@ -6,6 +6,7 @@
 
 #include "shardmesh/checkpoint/checkpoint.h"
 #include "shardmesh/checkpoint/save/claims.h"
+#include "shardmesh/checkpoint/save/contents.h"
 #include "shardmesh/checkpoint/writer.h"
 
 namespace shardmesh::checkpoint {
@@ -32,7 +33,7 @@ class Saving {
   void write(const Fetch& fetch, const CheckpointOptions& options);
 
  private:
-  void choose_members(const State& state, const std::vector<Mesh>& meshes,
+  void choose_members(const State& state, const Contents& contents,
                       const CheckpointOptions& options);
   void place(const NamedTensors& tensors, const CheckpointOptions& options);
   Catalog compile(std::vector<std::string> records, const std::string& generation);

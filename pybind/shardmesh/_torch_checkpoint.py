@@ -56,7 +56,7 @@ def load(
         except sm.CheckpointError:
             return Stored({}, [])  # The load then fails in the same way, on every rank.
 
-    nested, restore = Translator(state, order, list_stored).translate()
+    nested, restore = Translator(state, order, list_stored, ranks == "all").translate()
     loaded = sm.load(
         path, out=nested, select=select, rename=rename, ranks=ranks, **_on_current_stream(options)
     )

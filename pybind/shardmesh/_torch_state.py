@@ -37,15 +37,20 @@ class Stored(NamedTuple):
 
 
 class Translator:
-    """For a load, `list_stored` says what the checkpoint has."""
+    """A load gives `list_stored`, for what the checkpoint has, and says if all ranks make it."""
 
     def __init__(
-        self, state: Any, order: Order, list_stored: Callable[[], Stored] | None = None
+        self,
+        state: Any,
+        order: Order,
+        list_stored: Callable[[], Stored] | None = None,
+        on_all_ranks: bool = False,
     ) -> None:
         self._state = state
         self._order = order
         self._list_stored = functools.cache(list_stored) if list_stored else None
         self._own_device = functools.cache(_names.own_device)
+        self._layouts: dict[object, sm.Layout] = {}
         self._updated: dict[int, object] = {}
         self._state_dicts: dict[int, dict[str, Any]] = {}
         self._parameter_names: dict[int, tuple[str, str]] = {}  # The module's prefix, and its own.
@@ -53,7 +58,9 @@ class Translator:
         for prefix, module in _modules_in(state, ""):
             # This comes first, since it makes FSDP put its sharded parameters back.
             self._state_dicts[id(module)] = unwrap(module).state_dict()  # type: ignore[union-attr]
-            mesh = _replica_mesh(module)
+            mesh = _replica_mesh(module) if on_all_ranks else None
+            if mesh is not None:
+                self._replica_meshes[id(module)] = mesh
             for name, parameter in unwrap(module).named_parameters():  # type: ignore[union-attr]
                 self._parameter_names.setdefault(id(parameter), (prefix, _without_wrappers(name)))
                 if mesh is not None:
@@ -92,24 +99,25 @@ class Translator:
         return (tuple if isinstance(value, tuple) else list)(nested.values()), restore_all
 
     def _tensor(self, tensor: torch.Tensor, mesh: sm.Mesh | None) -> sm.DTensor:
-        from shardmesh.torch import from_dtensor
+        from shardmesh.torch import _layout_of, _pack
 
-        if isinstance(tensor, DTensor):
-            return from_dtensor(tensor, order=self._order)
         local = local_of(tensor)
+        if isinstance(tensor, DTensor):
+            if (layout := self._layouts.get(tensor._spec)) is None:
+                layout = self._layouts[tensor._spec] = _layout_of(tensor, self._order)
+            return _pack(local, layout, tensor.shape)
         kind = "GPU" if local.is_cuda else "CPU"
         if mesh is not None and mesh.device_type() == kind:
             layout = sm.Layout([None] * local.ndim, mesh)
         else:  # In a job, each process calls its one GPU number 0.
             alone = local.is_cuda and sm.num_clients() == 1
             layout = self._own_device(kind, local.device.index if alone else 0)
-        stream = torch.cuda.current_stream(local.device) if local.is_cuda else None
-        return sm.pack([local], layout, local.shape, stream=stream)
+        return _pack(local, layout, local.shape)
 
     def _module(self, module: torch.nn.Module, prefix: str) -> tuple[Any, Restore]:
         inner: Any = unwrap(module)
         state = self._state_dicts.get(id(module)) or inner.state_dict()
-        mesh = _replica_mesh(module)
+        mesh = self._replica_meshes.get(id(module))
         names = {key: _without_wrappers(key) for key in state}
         parts = {k: self._convert(v, f"{prefix}{names[k]}.", mesh) for k, v in state.items()}
         nested = {names[key]: part for key, (part, _) in parts.items()}

@@ -94,7 +94,7 @@ def names_in_file(
         choices = (c for n in (name, old) for c in (n, n.removeprefix(prefix), prefix + n))
         return next((choice for choice in choices if choice in stored), name)
 
-    result = {find(name): value for name, value in state.items()}
+    result = {find(k) if isinstance(v, sm.DTensor) else k: v for k, v in state.items()}
     if len(result) < len(state):
         return state
     for name, tensor in list(result.items()):

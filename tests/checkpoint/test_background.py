@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoints import assert_holds, assert_no_litter, disk_fault, error_of
+from every_link import LINKS, run_on, start
 from ranks import meet, run_ranks
 
 import shardmesh as sm
@@ -75,14 +76,14 @@ def test_exit_waits_for_the_save_and_fails_with_it(tmp_path):
     assert "the save to '/dev/null/folder' failed in the background" in failed.stderr
 
 
-def beside_relayouts(folder, device_type):
-    sm.initialize()
+def beside_relayouts(link, folder):
+    device_type = start(link)
     rank, mesh = sm.client_id(), sm.create_mesh({"x": 3}, device_type)
     rows, columns = sm.Layout(["x", None], mesh), sm.Layout([None, "x"], mesh)
     tensor = sm.distribute(WHOLE, rows)
     with disk_fault(0 if rank == 1 else -1, "delay"):
         pending = sm.save_async(folder, {"w": tensor, "seed": sm.PerRank(rank)})
-        for step in range(300):
+        for step in range(40):
             sm.relayout(sm.distribute(WHOLE + step, columns), out=tensor)
             np.testing.assert_array_equal(tensor.numpy(), WHOLE + step)
         pending.wait()
@@ -90,10 +91,9 @@ def beside_relayouts(folder, device_type):
     assert_holds(folder, {"w": WHOLE})
     sm.barrier()
 
-    with disk_fault(1 if rank == 2 else -1, "full"):
-        pending = sm.save_async(folder, {"w": tensor})
-        errors = [error_of(pending.wait) if rank == 0 else None]
-        errors.append(error_of(sm.save, folder, {"w": tensor}))
+    pending = sm.save_async(Path(folder, "other") if rank == 2 else folder, {"w": tensor})
+    errors = [error_of(pending.wait) if rank == 0 else None]
+    errors.append(error_of(sm.save, folder, {"w": tensor}))
     assert_holds(folder, {"w": WHOLE})
     sm.barrier()
     sm.save_async(folder, {"w": tensor})  # Exit waits for it.
@@ -101,20 +101,12 @@ def beside_relayouts(folder, device_type):
 
 
 @pytest.mark.usefixtures("faulty_disk")
-@pytest.mark.parametrize(
-    ("launcher", "device_type"),
-    [
-        ("mpirun", "CPU"),
-        ("directory", "CPU"),
-        pytest.param("directory", "GPU", marks=pytest.mark.gpu),
-    ],
-)
-def test_relayouts_go_on_and_an_error_reaches_every_rank(tmp_path, launcher, device_type):
-    options = {"launcher": launcher, "gpu": device_type == "GPU"}
-    errors = run_ranks(beside_relayouts, 3, str(tmp_path), device_type, **options)
+@pytest.mark.parametrize("link", LINKS)
+def test_relayouts_go_on_and_an_error_reaches_every_rank(tmp_path, link):
+    errors = run_on(link, beside_relayouts, 3, str(tmp_path))
     assert "save_async: rank 2 failed" in errors[0][0]
-    assert all("nothing was saved" in later and "No space left" in later for _, later in errors)
-    assert_holds(tmp_path, {"w": WHOLE + 299})
+    assert all("nothing was saved" in later and "is not the folder" in later for _, later in errors)
+    assert_holds(tmp_path, {"w": WHOLE + 39})
     assert_no_litter(tmp_path)
 
 

@@ -53,6 +53,13 @@ def test_metadata_and_model_files_go_along(tmp_path):
     assert metadata_of(source / "model.safetensors") == METADATA
 
 
+def test_a_config_that_only_python_reads_is_copied_as_it_is(tmp_path):
+    source = make_model(tmp_path / "in", limit=float("inf"))
+    with pytest.warns(sm.CheckpointWarning, match="config.json' is not valid JSON"):
+        sm.export_safetensors(source, tmp_path / "out", dtype="float16")
+    assert (tmp_path / "out" / "config.json").read_text() == (source / "config.json").read_text()
+
+
 def test_files_beside_weights_with_no_config_are_not_a_models(tmp_path):
     source = make_model(tmp_path / "in")
     (source / "config.json").rename(source / "secrets.json")

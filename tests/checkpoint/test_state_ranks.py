@@ -16,6 +16,7 @@ from checkpoints import (
     shard_files,
     warnings_of,
 )
+from every_link import LINKS, run_on, start
 from ranks import meet, run_ranks
 
 import shardmesh as sm
@@ -88,13 +89,18 @@ def stages_that_do_not_say_so(root):
     for _ in range(2):
         assert not warnings_of(sm.save, folder, {"abc"[rank]: on([rank], -WHOLE)})
     assert_holds(folder, dict.fromkeys("abc", -WHOLE))
-    return heard
+    sm.barrier()
+    if rank == 1:  # One that has it all needs nobody.
+        sm.save(folder, {name: on([1], WHOLE) for name in "abc"})
+    clash = warnings_of(sm.save, Path(root, "clash"), {"w": on([rank], WHOLE + rank)})
+    return heard + clash
 
 
 @pytest.mark.usefixtures("faulty_disk")
 def test_flat_saves_of_stages_to_one_folder_make_one_checkpoint(tmp_path):
     heard = [text for own in run_ranks(stages_that_do_not_say_so, 3, str(tmp_path)) for text in own]
-    assert len(heard) == 2 * 3
+    assert sum("held only theirs" in text for text in heard) == 2 * 3
+    assert sum("replaces their 'w'" in text for text in heard) == 2
     assert all("ranks='all'" in text for text in heard)
 
 
@@ -165,8 +171,8 @@ def test_a_tie_holds_where_some_ranks_have_no_element(tmp_path):
 SHAPES = [(1, 700, 300), (5, 40), (2050, 1028), (64,), (3, 100_000), (9000, 8200)]
 
 
-def read_once(folder, device_type):
-    sm.initialize()
+def read_once(link, folder):
+    device_type = start(link)
     line, grid = (sm.create_mesh(axes, device_type) for axes in ({"x": 4}, {"x": 2, "y": 2}))
 
     def make(k, layout):
@@ -197,9 +203,9 @@ def read_once(folder, device_type):
     return counts
 
 
-def test_columns_and_replicas_are_read_once_in_all(tmp_path, device_type):
-    options = {"launcher": "directory", "gpu": device_type == "GPU"}
-    counts = run_ranks(read_once, 4, str(tmp_path), device_type, **options)
+@pytest.mark.parametrize("link", [link for link in LINKS if link != "store"])
+def test_columns_and_replicas_are_read_once_in_all(tmp_path, link):
+    counts = run_on(link, read_once, 4, str(tmp_path))
     if counts[0][0] is None:
         pytest.skip("this kernel does not count what a process reads")
     size = 4 * sum(np.prod(shape) for shape in SHAPES)

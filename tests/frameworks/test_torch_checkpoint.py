@@ -189,6 +189,11 @@ def data_and_pipeline_parallel(root):
     torch.testing.assert_close(resumed["model"].state_dict(), expected, rtol=0, atol=0)
     torch.testing.assert_close(*(r["optim"].state_dict() for r in (run, resumed)), rtol=0, atol=0)
 
+    if rank == 1:
+        smt.save(f"{root}/alone", run, ranks=[1])
+        smt.load(f"{root}/alone", resumed, ranks=[1])
+        torch.testing.assert_close(*(r["model"].state_dict() for r in (run, resumed)))
+
     def stages(numbers):
         model = nn.ModuleDict({f"stage{n}": nn.Linear(2, 2) for n in numbers})
         return {"model": model, "optim": torch.optim.Adam(model.parameters())}

@@ -62,6 +62,12 @@ def test_checkpoints():
     assert_holds("model.safetensors", {"h.0.qkv": weight})
 
 
+def test_training_state():
+    execute("docs/training-state.md", 1)
+    pytest.importorskip("torch")
+    execute("docs/training-state.md", 0)
+
+
 def test_the_sample_index_is_part_of_the_stored_one():
     index = read_index(ROOT / "tests/data/checkpoint-format-1")
     index |= {"files": index["files"][:1], "tensors": {"rows": index["tensors"]["rows"]}}
