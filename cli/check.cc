@@ -6,8 +6,9 @@ namespace shardmesh::cli {
 namespace {
 
 void check(const Arguments& arguments, const Console& console) {
-  const NotationContext context = context_argument(arguments, console);
+  const NotationContext given = context_argument(arguments, console);
   const TidyText text = text_argument(arguments, "TEXT");
+  const NotationContext context = text.complete(given);
   const TextKind kind = text.kind();
   std::string short_form;
   std::string summary;

@@ -11,8 +11,9 @@ ExitCode run(const Arguments& arguments, const Console& console) {
   if (binary && (target != Notation::kProto || arguments.has("--json"))) {
     throw UsageError("--binary goes only with --to proto, and not with --json");
   }
-  const NotationContext context = context_argument(arguments, console);
+  const NotationContext given = context_argument(arguments, console);
   const TidyText text = text_argument(arguments, "TEXT");
+  const NotationContext context = text.complete(given);
   const TextKind kind = text.kind();
 
   Mesh mesh;

@@ -77,6 +77,7 @@ Layout sole_layout(const TidyText& text, const NotationContext& context) {
   Layout layout = layout_from("layout", text, context);
   if (context.shape) layout.check_shape("--shape", *context.shape);
   if (context.mesh && !layout.is_single_device() && *context.mesh != layout.mesh()) {
+    check_stated_mesh(layout, *context.mesh);
     context.note("the text names its own mesh, so --mesh is not used");
   }
   return layout;

@@ -17,17 +17,70 @@ namespace {
 constexpr const char* kDeviceLink = "400GB/s";
 constexpr const char* kHostLink = "50GB/s";
 
+DType dtype_of(const Arguments& arguments, const TidyText& source, const TidyText& target) {
+  std::optional<DType> dtype;
+  if (arguments.has("--dtype")) dtype = read_dtype(arguments["--dtype"]);
+  for (const TidyText* text : {&source, &target}) {
+    if (text->stated().dtype.empty()) continue;
+    const DType stated = read_dtype(text->stated().dtype);
+    if (dtype.value_or(stated) != stated) {
+      fail("{} has dtype {}, but {} has {}; make them equal", text == &source ? "SRC" : "DST",
+           name(stated), arguments.has("--dtype") ? "--dtype" : "SRC",
+           name(dtype.value_or(stated)));
+    }
+    dtype = stated;
+  }
+  return dtype.value_or(DType::kFloat32);
+}
+
+/// Nothing if the text cannot be read so.
+std::optional<Layout> try_to_read(const TidyText& text, NotationContext context,
+                                  std::optional<Mesh> mesh) {
+  context.mesh = std::move(mesh);
+  context.on_note = nullptr;
+  try {
+    return read_layout(text, context);
+  } catch (const InvalidArgument&) {
+    return std::nullopt;
+  }
+}
+
+/// A side that has no mesh, from its text or an option, takes the other's.
+std::pair<Layout, Layout> read_sides(const Arguments& arguments, const TidyText& source,
+                                     const TidyText& target, NotationContext context) {
+  const std::optional<Mesh> given = context.mesh;
+  std::optional<Mesh> for_target = given;
+  if (arguments.has("--dst-mesh")) for_target = mesh_argument(arguments, "--dst-mesh");
+  if (!given && !try_to_read(source, context, {})) {
+    const std::optional<Layout> other = try_to_read(target, context, for_target);
+    if (other && !other->is_single_device()) context.mesh = other->mesh();
+  }
+  const Layout from = layout_from("SRC", source, context);
+
+  // The mesh that is made up for one HloSharding need not fit another's tiles.
+  const bool is_made_up = !for_target && source.kind().notation == Notation::kHlo &&
+                          !try_to_read(target, context, from.mesh()) &&
+                          try_to_read(target, context, {});
+  context.mesh = is_made_up ? std::nullopt : std::optional(for_target.value_or(from.mesh()));
+  const Layout to = layout_from("DST", target, context);
+  if (for_target && (arguments.has("--dst-mesh") || from.mesh().axes() != for_target->axes()))
+    check_stated_mesh(to, *for_target);
+  if (given && arguments.has("--dst-mesh")) check_stated_mesh(from, *given);
+  return {from, to};
+}
+
 Plan make_plan(const Arguments& arguments, const Console& console) {
-  NotationContext context = context_argument(arguments, console);
-  const Layout from = layout_from("SRC", text_argument(arguments, "SRC"), context);
-  if (arguments.has("--dst-mesh")) context.mesh = mesh_argument(arguments, "--dst-mesh");
-  if (!context.mesh) context.mesh = from.mesh();
-  const Layout to = layout_from("DST", text_argument(arguments, "DST"), context);
+  const NotationContext given = context_argument(arguments, console);
+  const TidyText source = text_argument(arguments, "SRC");
+  const TidyText target = text_argument(arguments, "DST");
+  const NotationContext context = target.complete(source.complete(given));
+  if (!context.shape) throw UsageError("--shape is required, since neither text has a shape");
+  const auto [from, to] = read_sides(arguments, source, target, context);
   PlanOptions options;
   if (arguments.has("--max-scratch"))
     options.max_scratch = bytes_argument(arguments, "--max-scratch");
-  return plan(context.shape.value_or(Dims{}), read_dtype(arguments.get("--dtype", "float32")), from,
-              to, options, read_value("--hosts", load(arguments.get("--hosts", "1")), read_hosts));
+  return plan(*context.shape, dtype_of(arguments, source, target), from, to, options,
+              read_value("--hosts", load(arguments.get("--hosts", "1")), read_hosts));
 }
 
 std::int64_t speed_argument(const Arguments& arguments, const std::string& name,
@@ -193,8 +246,8 @@ Command plan_command() {
       .parameters = with_context_parameters(
           {{"SRC", "", "The layout that the tensor has"},
            {"DST", "", "The layout that it gets; on SRC's mesh if it names none"},
-           {"--shape", "SHAPE", "The tensor's shape", /*required=*/true},
-           {"--dtype", "DTYPE", "The tensor's dtype (default: float32)"},
+           {"--shape", "SHAPE", "The tensor's shape, unless a text has it"},
+           {"--dtype", "DTYPE", "The tensor's dtype (default: a text's, or float32)"},
            {"--hosts", "HOSTS", "How many hosts share the devices, or each device's (default: 1)"},
            {"--max-scratch", "SIZE",
             fmt::format("The cap on staging memory (default: {})",

@@ -194,11 +194,10 @@ class Report {
 };
 
 ExitCode run(const Arguments& arguments, const Console& console) {
-  if (arguments.has("--index") && !arguments.has("--shape")) {
-    throw UsageError("--index needs --shape");
-  }
-  const NotationContext context = context_argument(arguments, console);
+  const NotationContext given = context_argument(arguments, console);
   const TidyText text = text_argument(arguments, "LAYOUT");
+  const NotationContext context = text.complete(given);
+  if (arguments.has("--index") && !context.shape) throw UsageError("--index needs --shape");
   const std::string svg = arguments.get("--svg", "");
   if (text.kind().is_mesh && !context.shape) {
     const Mesh mesh = mesh_from("mesh", text);

@@ -95,7 +95,12 @@ Dims read_shape(std::string_view text) {
 
 DType read_dtype(std::string_view pasted) {
   using Alias = std::pair<std::string_view, std::string_view>;
-  constexpr std::array<Alias, 12> kAliases = {{{"bf16", "bfloat16"},
+  constexpr std::array<Alias, 17> kAliases = {{{"bf16", "bfloat16"},
+                                               {"b8", "bool"},
+                                               {"f8e4m3fnuz", "float8_e4m3fnuz"},
+                                               {"f8e5m2fnuz", "float8_e5m2fnuz"},
+                                               {"f8e8m0fnu", "float8_e8m0fnu"},
+                                               {"f4e2m1fnx2", "float4_e2m1fn_x2"},
                                                {"half", "float16"},
                                                {"double", "float64"},
                                                {"pred", "bool"},

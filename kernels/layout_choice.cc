@@ -68,6 +68,8 @@ class Search {
       if (!layout || layout->mesh() != mesh_ || layout->partial().axes.empty()) continue;
       for (const std::size_t d : signature_.inputs[i]) offer(d, {.axes = layout->partial().axes});
     }
+    for (std::size_t i = 0; i < inputs_.size(); ++i)
+      offer_elsewhere(inputs_[i], signature_.inputs[i]);
     visit(0);
     return *std::move(best_);
   }
@@ -82,6 +84,24 @@ class Search {
     for (std::size_t d = 0; d < operand.size(); ++d) {
       const Split& split = given.layout->split(static_cast<std::int64_t>(d));
       if (!split.axes.empty() && !offer(operand[d], split)) refused_ = true;
+    }
+  }
+
+  /// The axes that split a dimension which must be whole may split another instead.
+  void offer_elsewhere(const Given& given, const Signature::Operand& operand) {
+    if (!given.layout || given.layout->mesh() != mesh_) return;
+    const auto axes_of = [&](std::size_t d) {
+      return given.layout->split(static_cast<std::int64_t>(d)).axes;
+    };
+    std::vector<std::string> displaced;
+    for (std::size_t d = 0; d < operand.size(); ++d) {
+      if (signature_.dimensions[operand[d]].sharding.kind == Sharding::kWhole)
+        std::ranges::copy(axes_of(d), std::back_inserter(displaced));
+    }
+    for (std::size_t d = 0; d < operand.size() && !displaced.empty(); ++d) {
+      Split split{.axes = axes_of(d)};
+      std::ranges::copy(displaced, std::back_inserter(split.axes));
+      if (signature_.dimensions[operand[d]].extent > 1) offer(operand[d], split);
     }
   }
 

@@ -35,14 +35,14 @@ bool starts_in(const Tensor& view, const Tensor& tensor) {
 /// Calls the function, checks what it returns, and learns from that what the rule leaves open.
 class Caller {
  public:
-  Caller(const ShardFunction& function, const kernels::Rule& rule, Signature& signature)
+  Caller(const WeighingFunction& function, const kernels::Rule& rule, Signature& signature)
       : function_(function), rule_(rule), signature_(signature) {}
 
   /// Empty until the first call.
   const std::vector<DType>& dtypes() const { return dtypes_; }
 
   std::vector<Tensor> operator()(const std::vector<Tensor>& inputs, Dims extents) {
-    std::vector<Tensor> results = function_(inputs);
+    std::vector<Tensor> results = function_(inputs, shares_of(extents));
     if (results.size() != signature_.outputs.size()) {
       fail("map_shards: the function returned {} arrays, but the rule has {} outputs",
            results.size(), signature_.outputs.size());
@@ -60,6 +60,19 @@ class Caller {
   }
 
  private:
+  std::vector<double> shares_of(const Dims& extents) const {
+    std::vector<double> shares;
+    for (const Signature::Operand& output : signature_.outputs) {
+      double& share = shares.emplace_back(1);
+      for (std::size_t d = 0; d < extents.size(); ++d) {
+        const std::int64_t all = signature_.dimensions[d].extent;
+        if (all > 0 && extents[d] >= 0 && std::ranges::count(output, d) == 0)
+          share *= static_cast<double>(extents[d]) / static_cast<double>(all);
+      }
+    }
+    return shares;
+  }
+
   void check_extents(std::size_t output, const Dims& shape, Dims& extents) {
     const auto refuse = [&](const std::string& wanted) {
       const kernels::Rule::Operand& named = rule_.outputs()[output];
@@ -90,7 +103,7 @@ class Caller {
          rule_.outputs()[output].label);
   }
 
-  const ShardFunction& function_;
+  const WeighingFunction& function_;
   const kernels::Rule& rule_;
   Signature& signature_;
   std::vector<DType> dtypes_;
@@ -127,6 +140,13 @@ void probe(Caller& call, const Signature& signature, const Choice& choice,
 std::vector<DTensor> map_shards(const ShardFunction& function,
                                 std::span<const std::variant<DTensor, Tensor>> inputs,
                                 const kernels::Rule& rule, Device& device) {
+  return map_weighed_shards([&](const auto& shards, const auto&) { return function(shards); },
+                            inputs, rule, device);
+}
+
+std::vector<DTensor> map_weighed_shards(const WeighingFunction& function,
+                                        std::span<const std::variant<DTensor, Tensor>> inputs,
+                                        const kernels::Rule& rule, Device& device) {
   const ProfilerRange range("map_shards");
   std::vector<Dims> shapes;
   std::vector<kernels::Given> given;

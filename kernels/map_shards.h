@@ -25,4 +25,13 @@ std::vector<DTensor> map_shards(const ShardFunction& function,
                                 std::span<const std::variant<DTensor, Tensor>> inputs,
                                 const kernels::Rule& rule, Device& device = default_device());
 
+/// It also gets, for each output, the share that this shard has of the elements that the output
+/// reduces over. Means of shards, times their shares, add up to the mean of all.
+using WeighingFunction =
+    std::function<std::vector<Tensor>(const std::vector<Tensor>&, const std::vector<double>&)>;
+std::vector<DTensor> map_weighed_shards(const WeighingFunction& function,
+                                        std::span<const std::variant<DTensor, Tensor>> inputs,
+                                        const kernels::Rule& rule,
+                                        Device& device = default_device());
+
 }  // namespace shardmesh

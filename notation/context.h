@@ -42,6 +42,15 @@ struct NotationContext {
   }
 };
 
+/// What a printout says of the tensor, beside its layout.
+struct Stated {
+  std::optional<Dims> shape;
+  std::string dtype;  ///< As it is spelt there; may be empty.
+  /// An HLO instruction has a shard's shape once its program has been partitioned.
+  bool may_be_local = false;
+  bool is_jax = false;
+};
+
 /// The number by which people know the device at each position: the index in its name where that
 /// tells all devices apart, else its id.
 Dims device_numbers(const Mesh& mesh);

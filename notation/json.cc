@@ -11,6 +11,7 @@
 #include "shardmesh/core/text.h"
 #include "shardmesh/mesh/device_name.h"
 #include "shardmesh/notation/foreign.h"
+#include "shardmesh/notation/pasted.h"
 
 namespace shardmesh {
 namespace {
@@ -46,7 +47,8 @@ Json read_document(std::string_view text) {
     return true;
   };
   try {
-    return Json::parse(text, watch, true, /*ignore_comments=*/true);
+    return Json::parse(without_trailing_commas(std::string(text)), watch, true,
+                       /*ignore_comments=*/true);
   } catch (const Json::parse_error& error) {
     in.fail_at(std::min(error.byte - 1, text.size()), json_fault(error.what()));
   } catch (const Json::out_of_range&) {

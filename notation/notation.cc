@@ -53,28 +53,7 @@ void note_device_order(const Mesh& mesh, Notation notation, const NotationContex
   }
 }
 
-}  // namespace
-
-std::string_view name(Notation notation) { return kNames.at(static_cast<std::size_t>(notation)); }
-
-Notation parse_notation(std::string_view text) {
-  return static_cast<Notation>(choose("notation", text, kNames));
-}
-
-std::string tidy(std::string_view pasted) {
-  const TidyText tidied = tidy_copy(pasted);
-  return tidied.is_bytes() ? to_hex(tidied.text()) : tidied.text();
-}
-
-TextKind classify(std::string_view pasted) { return tidy_copy(pasted).kind(); }
-
-Layout read_layout(std::string_view pasted, const NotationContext& context) {
-  return read_layout(tidy_copy(pasted), context);
-}
-
-Mesh read_mesh(std::string_view pasted) { return read_mesh(tidy_copy(pasted)); }
-
-Layout read_layout(const TidyText& tidied, const NotationContext& context) {
+Layout parse_layout(const TidyText& tidied, const NotationContext& context) {
   const std::string& text = tidied.text();
   if (text.empty()) fail("Layout: the text is empty; give a layout such as 'x=2,y=4:[x,_]'");
   if (tidied.kind().is_mesh) {
@@ -98,6 +77,58 @@ Layout read_layout(const TidyText& tidied, const NotationContext& context) {
       if (!text.starts_with('[')) return Layout::parse(text);
       return read_on_mesh(text, foreign::need_mesh("Layout", context));
   }
+}
+
+}  // namespace
+
+std::string_view name(Notation notation) { return kNames.at(static_cast<std::size_t>(notation)); }
+
+Notation parse_notation(std::string_view text) {
+  return static_cast<Notation>(choose("notation", text, kNames));
+}
+
+std::string tidy(std::string_view pasted) {
+  const TidyText tidied = tidy_copy(pasted);
+  return tidied.is_bytes() ? to_hex(tidied.text()) : tidied.text();
+}
+
+TextKind classify(std::string_view pasted) { return tidy_copy(pasted).kind(); }
+
+Layout read_layout(std::string_view pasted, const NotationContext& context) {
+  return read_layout(tidy_copy(pasted), context);
+}
+
+Mesh read_mesh(std::string_view pasted) { return read_mesh(tidy_copy(pasted)); }
+
+Layout read_layout(const TidyText& tidied, const NotationContext& context) {
+  const Stated& stated = tidied.stated();
+  const auto refuse_shape = [&] {
+    fail("Layout: the text has shape {}, but shape {} is given; leave that out",
+         to_string(stated.shape.value_or(Dims())), to_string(context.shape.value_or(Dims())));
+  };
+  const bool differs = stated.shape && context.shape && stated.shape != context.shape;
+  if (differs && !stated.may_be_local) refuse_shape();
+  NotationContext own = tidied.complete(context);
+  Layout layout = parse_layout(tidied, own);
+  if (differs && layout.shard_shape(context.shape.value_or(Dims()), 0) != stated.shape)
+    refuse_shape();
+  if (!stated.is_jax) return layout;
+  own.mesh = layout.mesh();
+  return from_jax({.dims = layout.splits(), .unreduced = layout.partial().axes}, own);
+}
+
+void check_stated_mesh(const Layout& read, const Mesh& given) {
+  const Mesh& stated = read.mesh();
+  const auto is_given = [&](const MeshAxis& axis) {
+    return std::ranges::count(given.axes(), axis) > 0;
+  };
+  // PyTorch's axes may have no names.
+  if (std::ranges::all_of(stated.axes(), is_given) ||
+      (stated.contains_dim("dim0") && stated.shape() == given.shape())) {
+    return;
+  }
+  fail("Layout: the text has mesh {}, but mesh {} is given; leave that out", stated.summary(),
+       given.summary());
 }
 
 Mesh read_mesh(const TidyText& tidied) {

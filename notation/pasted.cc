@@ -149,4 +149,28 @@ std::string unwrap(std::string pasted) {
   return text;
 }
 
+std::size_t comment_length(std::string_view rest) {
+  if (rest.starts_with('#') || rest.starts_with("//")) {
+    return std::min(rest.find_first_of("\r\n"), rest.size());
+  }
+  const std::size_t end = rest.starts_with("/*") ? rest.find("*/", 2) : std::string_view::npos;
+  return end == std::string_view::npos ? 0 : end + 2;
+}
+
+std::string without_trailing_commas(std::string json) {
+  char* comma = nullptr;  // If nothing but spaces and comments has followed it.
+  for (std::size_t at = 0; at < json.size();) {
+    const std::string_view rest = std::string_view(json).substr(at);
+    std::size_t length = is_space(rest[0]) ? 1 : comment_length(rest);
+    if (length == 0) {
+      if (comma != nullptr && (rest[0] == ']' || rest[0] == '}')) *comma = ' ';
+      comma = rest[0] == ',' ? &json[at] : nullptr;
+      length = rest[0] == '"' ? literal::string_length(rest) : 1;
+      if (length == 0 || rest.starts_with("/*")) break;  // Never closed, which the parser will say.
+    }
+    at += length;
+  }
+  return json;
+}
+
 }  // namespace shardmesh

@@ -18,4 +18,10 @@ std::string decode_text(std::string bytes);
 /// fences, leading comments, a trailing comma, and calls such as `Layout.from_string(...)`.
 std::string unwrap(std::string pasted);
 
+/// Of the comment that starts `rest`: "#" or "//" to the end of the line, or "/* */". Else 0.
+std::size_t comment_length(std::string_view rest);
+
+/// JSON with a space in the place of each comma that ends a list or an object.
+std::string without_trailing_commas(std::string json);
+
 }  // namespace shardmesh

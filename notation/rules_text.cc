@@ -36,14 +36,6 @@ std::size_t copy_string(std::string_view rest, std::string& out) {
   return rest.size();
 }
 
-std::size_t comment_length(std::string_view rest) {
-  if (rest.starts_with('#') || rest.starts_with("//")) {
-    return std::min(rest.find_first_of("\r\n"), rest.size());
-  }
-  const std::size_t end = rest.starts_with("/*") ? rest.find("*/", 2) : kNowhere;
-  return end == kNowhere ? 0 : end + 2;
-}
-
 /// Unwraps a file, but keeps the comments and spaces before its object, so that an error's line
 /// number is the file's.
 std::string unwrap_file(std::string_view pasted) {
@@ -81,10 +73,6 @@ std::string to_strict_json(std::string_view rest) {
     } else if (rest.starts_with("/*")) {
       return out.append(rest);  // Never closed, which the parser will say.
     } else {
-      if (std::string_view("]})").find(rest[0]) != kNowhere) {
-        const auto last = std::find_if_not(out.rbegin(), out.rend(), is_space);
-        if (last != out.rend() && *last == ',') *last = ' ';
-      }
       const auto* word = std::find_if(kPython.begin(), kPython.end(),
                                       [&](const auto& w) { return rest.starts_with(w.first); });
       out += word != kPython.end() ? word->second : rest.substr(0, 1);
@@ -92,7 +80,7 @@ std::string to_strict_json(std::string_view rest) {
     }
     rest.remove_prefix(length);
   }
-  return out;
+  return without_trailing_commas(std::move(out));
 }
 
 Rule rule_of(const JsonValue& value) {

@@ -172,6 +172,11 @@ Layout parse_shardy(std::string_view text, const NotationContext& context) {
   Scanner in(kSystem, text);
   const std::map<std::string, Mesh> declared = read_declarations(in);
   if (in.accept_spaced("sdy.sharding")) in.accept_spaced("=");
+  const bool is_listed = in.accept_spaced("#sdy.sharding_per_value");
+  if (is_listed) {
+    literal::expect(in, "<");
+    literal::expect(in, "[");
+  }
   in.accept_spaced("#sdy.sharding");
   literal::expect(in, "<");
   const Mesh mesh = read_mesh_reference(in, declared, context);
@@ -193,6 +198,12 @@ Layout parse_shardy(std::string_view text, const NotationContext& context) {
     if (key == "unreduced") partial.axes = std::move(listed.axes);
   }
   literal::expect(in, ">");
+  if (is_listed) {
+    if (in.accept_spaced(","))
+      in.fail("these are the shardings of several values; give one of them");
+    literal::expect(in, "]");
+    literal::expect(in, ">");
+  }
   in.expect_end();
   if (mesh.is_single_device()) return Layout::on_single_device(mesh);
   return foreign::xla_layout(kSystem, std::move(splits), mesh, std::move(partial), context);

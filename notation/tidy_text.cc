@@ -9,6 +9,7 @@
 #include "shardmesh/notation/literal.h"
 #include "shardmesh/notation/pasted.h"
 #include "shardmesh/notation/printouts.h"
+#include "shardmesh/notation/torch.h"
 #include "shardmesh/proto/convert.h"
 
 namespace shardmesh {
@@ -142,8 +143,9 @@ std::optional<TextKind> classify_call(std::string_view text) {
   const bool has_options =
       is_one_of(argument, {"nested", "flat", "balanced", "repeat", "block", "sizes", "segments"});
   word.remove_prefix(word == "Replicate" ? 0 : std::min(word.find_first_not_of('R'), word.size()));
-  const bool is_placement = is_one_of(word, {"DTensor", "Spec", "Replicate", "S", "_S", "P"}) ||
-                            word.ends_with("Shard") || word.ends_with("Partial");
+  const bool is_placement =
+      is_one_of(word, {"DTensor", "DTensorSpec", "Spec", "Replicate", "S", "_S", "P"}) ||
+      word.ends_with("Shard") || word.ends_with("Partial");
   if (!is_placement || has_options) return std::nullopt;
   return TextKind{Notation::kTorch, false};
 }
@@ -179,15 +181,30 @@ TextKind classify_text(std::string_view text) {
 
 TidyText::TidyText(std::string pasted) : text_(std::move(pasted)), is_bytes_(is_binary(text_)) {
   if (!is_bytes_) {
-    text_ = from_printout(unwrap(std::move(text_)));
+    text_ = from_printout(unwrap(std::move(text_)), stated_);
     if (!is_hex(text_)) {
       if (has_tensorflow_mesh(text_)) respace(text_);
       kind_ = classify_text(text_);
+      if (kind_.notation == Notation::kTorch && !kind_.is_mesh) stated_ = stated_in_torch(text_);
       return;
     }
     is_bytes_ = decode_hex(text_);
   }
   kind_ = {Notation::kProto, is_bytes_ && is_mesh_proto(text_)};
+}
+
+NotationContext TidyText::complete(NotationContext context) const {
+  if (context.shape || !stated_.shape) return context;
+  if (context.rank && context.rank != std::ssize(*stated_.shape)) {
+    fail("Layout: the text has shape {}, but rank {} is given; leave that out",
+         to_string(*stated_.shape), *context.rank);
+  }
+  context.shape = stated_.shape;
+  if (stated_.may_be_local) {
+    context.note(fmt::format("{} is taken for the whole shape; a partitioned program has a shard's",
+                             to_string(*stated_.shape)));
+  }
+  return context;
 }
 
 std::string_view TidyText::proto() const {

@@ -19,15 +19,22 @@ class TidyText {
   bool is_bytes() const { return is_bytes_; }
   /// For Notation::kProto. Throws InvalidArgument if the hex was cut within a byte.
   std::string_view proto() const;
+  const Stated& stated() const { return stated_; }
+  /// With the stated shape, if it has none.
+  NotationContext complete(NotationContext context) const;
 
  private:
   std::string text_;
   bool is_bytes_;
   TextKind kind_{};
+  Stated stated_;
 };
 
 /// As in notation.h.
 Layout read_layout(const TidyText& tidied, const NotationContext& context);
 Mesh read_mesh(const TidyText& tidied);
+
+/// Throws InvalidArgument if a layout's text has named a mesh with an axis that `given` lacks.
+void check_stated_mesh(const Layout& read, const Mesh& given);
 
 }  // namespace shardmesh

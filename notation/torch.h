@@ -41,8 +41,10 @@ Reduction parse_torch_reduction(std::string_view text);
 std::string to_string(const std::vector<TorchPlacement>& placements);
 
 /// Reads placements in their long or short spelling ("S(0)R"), alone, after a DeviceMesh's repr,
-/// or within a DTensor's repr or a "Spec(...)".
+/// or within a DTensor's repr or either printout of a DTensorSpec.
 Layout parse_torch(std::string_view text, const NotationContext& context);
+/// Nothing if `parse_torch` would find the text malformed.
+Stated stated_in_torch(std::string_view text);
 
 /// Reads a DeviceMesh's repr. Unnamed axes become "dim0", "dim1" and so on.
 Mesh parse_torch_mesh(std::string_view text);

@@ -64,7 +64,11 @@ TorchPlacement read_placement(Scanner& in) {
 std::vector<TorchPlacement> read_placements(Scanner& in, Dims& turns) {
   const std::string_view close = literal::accept_bracket(in);
   std::vector<TorchPlacement> placements;
-  while (close.empty() ? !in.done() : !in.accept_spaced(close)) {
+  const auto has_ended = [&] {
+    in.skip_spaces();
+    return in.done() || in.rest().starts_with("on ") || in.rest().starts_with(')');
+  };
+  while (close.empty() ? !has_ended() : !in.accept_spaced(close)) {
     if (in.done()) in.fail_expecting("a closing bracket");
     if (std::ssize(placements) == limits::kMeshAxes) in.fail("there are too many placements");
     placements.push_back(read_placement(in));
@@ -180,6 +184,94 @@ class MeshArguments {
   Dims ranks_;
 };
 
+/// All that one printout has.
+class Printout {
+ public:
+  explicit Printout(std::string_view text) : in_("PyTorch", text) {
+    if (in_.accept("Spec(")) {
+      read_spec();
+    } else if (in_.accept("DTensorSpec(")) {
+      literal::read_items(in_, ")", [&] { read_field(); });
+    } else {
+      if (literal::seek(in_, "DeviceMesh(")) {
+        mesh_ = MeshArguments(in_).mesh();
+        in_.accept_spaced(",");
+      }
+      if (literal::seek(in_, "placements=")) in_.accept("placements=");
+      placements_ = read_placements(in_, turns_);
+      if (text.starts_with("DTensor(")) literal::expect(in_, ")");
+    }
+    in_.expect_end();
+  }
+
+  const Stated& stated() const { return stated_; }
+  Layout layout(NotationContext context) const {
+    if (mesh_) context.mesh = mesh_;
+    if (!context.shape) context.shape = stated_.shape;
+    return in_turn(from_torch(placements_, context), placements_, turns_);
+  }
+
+ private:
+  /// "Spec(f32[8, 4](S(0)R))" or, before PyTorch 2.10, "Spec(S(0)R on (8, 4))". Errors add a mesh.
+  void read_spec() {
+    Scanner ahead = in_;
+    if (const std::string_view word = ahead.word();
+        word != "R" && !word.empty() && ahead.accept("[")) {
+      stated_.dtype = in_.word();
+      stated_.shape = literal::read_counts(in_, "a size");
+    }
+    in_.accept("unknown dtype");
+    in_.accept("unknown shape");
+    placements_ = read_placements(in_, turns_);
+    if (in_.accept_spaced("on") && !in_.accept("unknown shape"))
+      stated_.shape = literal::read_counts(in_, "a size");
+    literal::expect(in_, ")");
+    if (in_.accept_spaced("on")) mesh_ = MeshArguments(in_).mesh();
+  }
+
+  /// Of a DTensorSpec, or of the TensorMeta in it.
+  void read_field(bool is_nested = false) {
+    const std::string_view key = literal::read_keyword(in_);
+    if (key == "mesh") {
+      mesh_ = MeshArguments(in_).mesh();
+    } else if (key == "placements") {
+      turns_.clear();
+      placements_ = read_placements(in_, turns_);
+    } else if (key == "tensor_meta" && !is_nested && in_.accept("TensorMeta(")) {
+      literal::read_items(in_, ")", [&] { read_field(/*is_nested=*/true); });
+    } else if (key == "shape") {
+      const bool wrapped = in_.accept("torch.Size(");
+      stated_.shape = literal::read_counts(in_, "a size");
+      if (wrapped) literal::expect(in_, ")");
+    } else if (key == "dtype") {
+      stated_.dtype = literal::read_dotted(in_);
+    } else if (key == "shard_order" && in_.accept_spaced("(")) {
+      literal::read_items(in_, ")", [&] { read_order(); });
+    } else {
+      literal::skip_value(in_);
+    }
+  }
+
+  /// "ShardOrderEntry(tensor_dim=0, mesh_dims=(1, 0))". Split factors say it for themselves.
+  void read_order() {
+    if (!literal::seek(in_, "mesh_dims=")) in_.fail_expecting("'mesh_dims='");
+    literal::read_keyword(in_);
+    const Dims axes = literal::read_counts(in_, "a mesh dimension");
+    if (std::ranges::any_of(axes, [&](std::int64_t axis) { return axis >= std::ssize(turns_); }))
+      in_.fail("this order has a mesh dimension with no placement");
+    literal::expect(in_, ")");
+    if (std::ranges::any_of(axes, [&](std::int64_t a) { return placements_[a].split_factor > 1; }))
+      return;
+    for (std::int64_t turn = 0; turn < std::ssize(axes); ++turn) turns_[axes[turn]] = turn;
+  }
+
+  Scanner in_;
+  std::optional<Mesh> mesh_;
+  std::vector<TorchPlacement> placements_;
+  Dims turns_;
+  Stated stated_;
+};
+
 }  // namespace
 
 std::string to_string(const std::vector<TorchPlacement>& placements) {
@@ -199,23 +291,16 @@ std::string to_string(const std::vector<TorchPlacement>& placements) {
 }
 
 Layout parse_torch(std::string_view text, const NotationContext& context) {
-  Scanner in("PyTorch", text);
-  NotationContext own = context;
-  if (literal::seek(in, "DeviceMesh(")) {
-    own.mesh = MeshArguments(in).mesh();
-    in.accept_spaced(",");
+  return Printout(text).layout(context);
+}
+
+Stated stated_in_torch(std::string_view text) {
+  if (!text.starts_with("Spec(") && !text.starts_with("DTensorSpec(")) return {};
+  try {
+    return Printout(text).stated();
+  } catch (const InvalidArgument&) {
+    return {};
   }
-  if (literal::seek(in, "placements=")) in.accept("placements=");
-  if (in.accept("Spec(")) {  // As in PyTorch's errors: "Spec(f32[8, 4](S(0)R))".
-    in.word();
-    const Dims shape = literal::read_counts(in, "a size");
-    if (!own.shape) own.shape = shape;
-  }
-  Dims turns;
-  const std::vector<TorchPlacement> placements = read_placements(in, turns);
-  if (text.starts_with("DTensor(") || text.starts_with("Spec(")) literal::expect(in, ")");
-  in.expect_end();
-  return in_turn(from_torch(placements, own), placements, turns);
 }
 
 Mesh parse_torch_mesh(std::string_view text) {

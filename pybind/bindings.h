@@ -25,6 +25,8 @@ using namespace py::literals;  // NOLINT(google-build-using-namespace): "name"_a
 void bind_errors();
 void bind_mesh(py::module_& module);
 void bind_layout(py::module_& module);
+void bind_tensorflow(py::module_& module);  // After `bind_mesh` and `bind_layout`.
+void bind_notation(py::module_& module);
 void bind_plan(py::module_& module);
 void bind_tensors(py::module_& module);
 void bind_quantized(py::module_& module);
@@ -84,6 +86,11 @@ py::capsule to_capsule(const Tensor& tensor, py::handle stream, py::handle max_v
                        py::handle dl_device, std::optional<bool> copy);
 /// A NumPy view of a tensor in host memory.
 py::object to_numpy(const Tensor& tensor);
+
+/// Whether this process has every device of its tensors.
+bool is_local(const View& view);
+/// For a gather that the caller may not know of. It warns once.
+void warn_if_collective(const View& view);
 
 /// NumPy's `__array__`. `copied` says whether `array` is already a copy.
 py::object as_array(const py::object& array, bool copied, const py::object& dtype,

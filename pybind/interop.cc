@@ -5,8 +5,10 @@
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
+#include "shardmesh/core/per_process.h"
 #include "shardmesh/core/text.h"
 #include "shardmesh/device/device.h"
+#include "shardmesh/device/worker.h"
 #include "shardmesh/notation/jax.h"
 #include "shardmesh/notation/torch.h"
 #include "shardmesh/pybind/bindings.h"
@@ -116,6 +118,11 @@ Tensor view_on_gpu(std::uintptr_t address, py::handle dtype, Dims shape, Dims st
           nullptr, to_streams(stream).at(0)};
 }
 
+/// Runs relayouts in the background, in the order of the program's other calls.
+struct Queued : Worker {
+  Queued() : Worker(Order::kProgram) {}
+};
+
 void bind_framework_device(py::module_& module) {
   py::class_<Device>(module, "FrameworkDevice", "Relayouts whose staging memory is a framework's.")
       .def(py::init([](py::object allocate) {
@@ -131,7 +138,22 @@ void bind_framework_device(py::module_& module) {
             name_tensors(options.plan, std::move(names));
             without_gil([&] { self.relayout_into(sources, outs, options); });
           },
-          "sources"_a, "outs"_a, "names"_a, "stream"_a, "max_scratch"_a);
+          "sources"_a, "outs"_a, "names"_a, "stream"_a, "max_scratch"_a)
+      .def(
+          "relayout_later",
+          [](const py::object& self, const DTensor& source, const DTensor& out,
+             py::handle max_scratch) {
+            const RelayoutOptions options =
+                to_relayout_options(py::none(), py::none(), max_scratch);
+            auto task = [&device = self.cast<Device&>(), owner = keep(self), source, out, options] {
+              device.relayout_into(source, out, options);
+              return Worker::Tensors();
+            };
+            const Worker::Future future =
+                without_gil([&] { return per_process<Queued>().submit(std::move(task)); });
+            return py::cpp_function([future] { future.get(); }, WithoutGil());
+          },
+          "source"_a, "out"_a, "max_scratch"_a);
 }
 
 }  // namespace

@@ -119,15 +119,16 @@ std::vector<DTensor> map_arrays(const py::function& function, const py::tuple& a
   }
   const Rule parsed =
       Rule::parse(rule, parse_reduction(reduce), to_names(whole, "map_shards: whole"));
-  const auto on_shard = [&](const std::vector<Tensor>& shards) {
+  const auto on_shard = [&](const std::vector<Tensor>& shards, const std::vector<double>& shares) {
     const HeldGil gil;
     std::vector<Tensor> results;
-    for (const py::handle result : function(py::cast(shards, py::return_value_policy::copy))) {
+    for (const py::handle result :
+         function(py::cast(shards, py::return_value_policy::copy), shares)) {
       results.push_back(to_tensor(result, {}, "map_shards: the function's result"));
     }
     return results;
   };
-  return without_gil([&] { return map_shards(on_shard, inputs, parsed); });
+  return without_gil([&] { return map_weighed_shards(on_shard, inputs, parsed); });
 }
 
 void bind_resident(py::module_& module) {

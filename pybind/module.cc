@@ -45,6 +45,8 @@ PYBIND11_MODULE(_core, module) {
 
   bind_mesh(module);
   bind_layout(module);
+  bind_tensorflow(module);
+  bind_notation(module);
   bind_tensors(module);
   bind_quantized(module);
   bind_views(module);

@@ -1,5 +1,7 @@
 // Tensor and DTensor.
 
+#include <algorithm>
+
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/device.h"
 #include "shardmesh/device/dlpack.h"
@@ -18,7 +20,44 @@ py::object dtensor_numpy(const DTensor& tensor) {
   return to_numpy(without_gil([&] { return default_device().gather(tensor); }));
 }
 
+/// `tensor`, in new memory of this process. It sends nothing.
+DTensor copy_of(const DTensor& tensor) {
+  std::vector<Tensor> components = Device::unpack(tensor);
+  for (Tensor& component : components)
+    component = default_device().copy(component, component.memory());
+  return default_device().pack(components, tensor.layout(), tensor.shape(), tensor.dtype());
+}
+
+/// The reverse of pickling. `components` are dense bytes.
+DTensor restore(const Layout& layout, const Dims& shape, const std::string& dtype,
+                const std::vector<std::string_view>& components) {
+  DTensor tensor = default_device().empty(shape, parse_dtype(dtype), layout);
+  if (components.size() != tensor.num_components()) fail("pickle: a DTensor lacks components");
+  for (std::size_t c = 0; c < components.size(); ++c) {
+    const Tensor out = tensor.component(c);
+    if (out.num_bytes() != std::ssize(components[c])) fail("pickle: a DTensor's data is cut short");
+    const Tensor in(const_cast<char*>(components[c].data()), out.dtype(), {.shape = out.shape()});
+    default_device().copy_into(in, out);
+  }
+  return tensor;
+}
+
 }  // namespace
+
+bool is_local(const View& view) {
+  return std::ranges::all_of(view.tensors(), [](const DTensor& tensor) {
+    return std::ssize(tensor.storage()) == tensor.layout().mesh().num_positions();
+  });
+}
+
+void warn_if_collective(const View& view) {
+  static bool warned = false;  // Under the GIL.
+  if (is_local(view) || std::exchange(warned, true)) return;
+  constexpr const char* kText =
+      "NumPy is gathering a DTensor, which every process of its mesh must do at the same point; "
+      "call numpy() on all of them, and use its result";
+  if (PyErr_WarnEx(PyExc_UserWarning, kText, 1) != 0) throw py::error_already_set();
+}
 
 py::object as_array(const py::object& array, bool copied, const py::object& dtype,
                     std::optional<bool> copy) {
@@ -80,14 +119,24 @@ void bind_tensors(py::module_& module) {
       .def(
           "__array__",
           [](const DTensor& t, const py::object& dtype, std::optional<bool> copy) {
+            warn_if_collective(t);
             return as_array(dtensor_numpy(t), true, dtype, copy);
           },
           "dtype"_a = py::none(), "copy"_a = py::none())
       .def("_repr_svg_", [](const DTensor& t) { return to_svg(t.layout(), t.shape()); })
-      .def("__repr__", [](const DTensor& t) {
-        return fmt::format("<DTensor {} {} as {}>", name(t.dtype()), to_string(t.shape()),
-                           t.layout().summary());
+      .def("__copy__", &copy_of, WithoutGil())
+      .def("__repr__", [](const py::object& self) {
+        const auto& t = self.cast<const DTensor&>();
+        const py::object values =
+            py::module_::import("shardmesh._printing").attr("values_of")(self);
+        return fmt::format("<DTensor {} {} as {}>{}", name(t.dtype()), to_string(t.shape()),
+                           t.layout().summary(), values.cast<std::string>());
       });
+  module.def("restore_dtensor", &restore, WithoutGil());
+  module.def("is_local", [](py::handle tensor) { return is_local(to_view(tensor, "tensor")); });
+  module.def("mesh_of", [](py::handle tensor) {
+    return to_view(tensor, "tensor").tensors()[0].layout().mesh();
+  });
 }
 
 }  // namespace shardmesh::python

@@ -161,6 +161,7 @@ void bind_views(py::module_& module) {
       .def(
           "__array__",
           [](const View& v, const py::object& dtype, std::optional<bool> copy) {
+            warn_if_collective(v);
             return as_array(view_numpy(v), true, dtype, copy);
           },
           "dtype"_a = py::none(), "copy"_a = py::none())

@@ -55,6 +55,8 @@ from shardmesh._core import (
     plan,
     random_normal,
     random_uniform,
+    read_layout,
+    read_mesh,
     reduce_scatter,
     relayout,
     reset_peak_memory,
@@ -75,6 +77,7 @@ from shardmesh._core import (
     unique_id,
     unpack,
     verify_checkpoint,
+    write_layout,
     zeros,
 )
 from shardmesh._core import __version__ as __version__
@@ -105,6 +108,7 @@ from shardmesh._everyday import (
 )
 from shardmesh._iterator import DistributedIterator
 from shardmesh._map_shards import map_shards
+from shardmesh._operators import empty_like, full_like, ones_like, zeros_like
 from shardmesh._sync import SyncReport
 
 UNSHARDED = "unsharded"
@@ -171,6 +175,7 @@ __all__ = [
     "dtensor_device",
     "empty",
     "empty_cache",
+    "empty_like",
     "empty_quantized",
     "export_quantized",
     "export_safetensors",
@@ -178,6 +183,7 @@ __all__ = [
     "flip",
     "from_callback",
     "full",
+    "full_like",
     "initialize",
     "inspect_checkpoint",
     "is_dtensor",
@@ -189,6 +195,7 @@ __all__ = [
     "num_clients",
     "num_gpus",
     "ones",
+    "ones_like",
     "pack",
     "pack_sparse",
     "pad",
@@ -196,6 +203,8 @@ __all__ = [
     "plan",
     "random_normal",
     "random_uniform",
+    "read_layout",
+    "read_mesh",
     "reduce_scatter",
     "relayout",
     "relayout_like",
@@ -217,5 +226,7 @@ __all__ = [
     "unique_id",
     "unpack",
     "verify_checkpoint",
+    "write_layout",
     "zeros",
+    "zeros_like",
 ]

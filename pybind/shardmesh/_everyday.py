@@ -7,6 +7,7 @@ from typing import Any
 from shardmesh import _core
 from shardmesh._core import DTensor, Layout, Mesh, PendingDTensor, SparseDTensor, View
 from shardmesh._errors import ArgumentTypeError, InvalidArgumentError
+from shardmesh._specs import device_names
 
 MeshDims = Mapping[str, int] | Iterable[tuple[str, int]]
 
@@ -60,7 +61,7 @@ def with_xla_flag(mesh: Mesh, use_xla_spmd: bool) -> Mesh:
 def create_distributed_mesh(
     mesh_dims: MeshDims,
     mesh_name: str = "",
-    local_devices: Sequence[str] | None = None,
+    local_devices: Sequence[Any] | None = None,
     device_type: str | None = None,
     use_xla_spmd: bool = False,
 ) -> Mesh:
@@ -70,7 +71,7 @@ def create_distributed_mesh(
             "create_distributed_mesh: the job has not started; call initialize in every process"
         )
     # Each client spells its own task into the names, and the mesh needs only what they share.
-    devices = local_devices and [name.rpartition("/")[2] for name in local_devices]
+    devices = local_devices and [name.rpartition("/")[2] for name in device_names(local_devices)]
     mesh = _core.create_mesh(mesh_dims, device_type, devices=devices, name=mesh_name)
     return with_xla_flag(mesh, use_xla_spmd)
 

@@ -17,7 +17,7 @@ def map_shards(
     /,
     *inputs: Any,
     rule: str,
-    reduce: Literal["sum", "prod", "min", "max"] = "sum",
+    reduce: Literal["sum", "prod", "min", "max", "mean"] = "sum",
     whole: str | Iterable[str] = (),
     framework: Literal["numpy", "torch", "jax", "cupy"] | None = None,
 ) -> Any:
@@ -25,7 +25,9 @@ def map_shards(
 
     `rule` names the dimensions, as in "mk,kn->mn". Any may be split, unless it is in `whole`. An
     output that lacks a split dimension comes back with `reduce` pending. Inputs that disagree are
-    relaid out first; one that is not a DTensor is a whole array that every process has.
+    relaid out first; one that is not a DTensor is a whole array that every process has. A Python
+    number does not widen the arrays' dtypes. For a "mean", each result is weighed by its shard's
+    size, and their sum is pending.
 
     The function gets views, which it must not change. They are arrays of `framework`; the default
     is the one that the function is from, or else NumPy on the CPU and PyTorch on a GPU.
@@ -41,11 +43,17 @@ def map_shards(
         )
     chosen = framework or _framework_of(function)
 
-    def on_shard(shards: list[_core.Tensor]) -> tuple[Any, ...]:
-        results = function(*(_convert(shard, chosen) for shard in shards))
-        return tuple(results) if isinstance(results, tuple | list) else (results,)
+    def on_shard(shards: list[_core.Tensor], shares: list[float]) -> tuple[Any, ...]:
+        pairs = zip(shards, inputs, strict=True)
+        results = function(*(_convert(shard, given, chosen) for shard, given in pairs))
+        results = tuple(results) if isinstance(results, tuple | list) else (results,)
+        if reduce == "mean" and len(results) == len(shares):
+            return tuple(map(_weigh, results, shares))
+        return results
 
-    outputs = _core._map_shards(on_shard, inputs, rule, reduce, whole)
+    outputs = _core._map_shards(
+        on_shard, inputs, rule, "sum" if reduce == "mean" else reduce, whole
+    )
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -57,9 +65,19 @@ def _framework_of(function: Any) -> str | None:
     return next((package for package in packages if package in _FRAMEWORKS), None)
 
 
-def _convert(shard: _core.Tensor, framework: str | None) -> Any:
+def _weigh(mean: Any, share: float) -> Any:
+    weighed = mean * share
+    # NumPy widens the floats that it has only from ml_dtypes.
+    is_widened = getattr(getattr(mean, "dtype", None), "kind", None) == "V"
+    return weighed.astype(mean.dtype) if is_widened else weighed
+
+
+def _convert(shard: _core.Tensor, given: Any, framework: str | None) -> Any:
     if framework is None and shard.device.startswith("GPU"):
         framework = "cupy" if "cupy" in sys.modules and "torch" not in sys.modules else "torch"
+    # PyTorch treats a tensor of no dimensions as the others treat a number.
+    if type(given) in (int, float, complex) and framework != "torch":
+        return given
     if framework is None or framework == "numpy":
         view = shard.numpy()
         view.setflags(write=False)

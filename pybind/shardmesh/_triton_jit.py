@@ -12,6 +12,7 @@ import numpy as np
 from shardmesh import _core
 from shardmesh._core import Shard, ShardView, TritonParameter
 from shardmesh._errors import ArgumentTypeError, InvalidArgumentError, UnavailableError
+from shardmesh._versions import check_version, version_of
 
 Call = _core.TritonKernelCall | _core.TritonAutotunedKernelCall
 
@@ -85,6 +86,9 @@ class _Unsuitable(InvalidArgumentError):
 class _Builder:
     def __init__(self, function: Any, grid: Any, arguments: dict[str, Any]) -> None:
         try:
+            import triton
+
+            check_version(triton)
             from triton.backends.nvidia.compiler import CUDAOptions
             from triton.language import constexpr
             from triton.runtime import Autotuner, Heuristics, JITFunction
@@ -284,7 +288,10 @@ def _expand(view: ShardView, nan: bool, tma: Any) -> list[TritonParameter]:
     shape, strides = view.shape, view.strides
     if tma is None:  # The GPU has no TMA, so the kernel computes addresses itself.
         head = [_core.create_array_parameter(0, 16), *scalars(shape + strides, "i64")]
-        head += scalars([nan], "i1")
+        import triton
+
+        # Since Triton 3.7, another flag says whether to round float32 to TF32.
+        head += scalars([nan, False] if version_of(triton) >= (3, 7) else [nan], "i1")
     else:
         if tma["fp4_padded"]:  # The map's elements are the halves of the tensor's bytes.
             shape = (*shape[:-1], 2 * shape[-1])

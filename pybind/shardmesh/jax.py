@@ -5,6 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
+
+from shardmesh._versions import check_version
+
+check_version(jax)  # Before the imports that an older one lacks.
+
+# ruff: noqa: E402
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 import shardmesh as sm
@@ -50,7 +56,8 @@ def from_sharding(sharding: jax.sharding.Sharding, shape: Sequence[int]) -> sm.L
             f"from_sharding: a {type(sharding).__name__} names no axes; use jax.device_put with a "
             "NamedSharding first"
         )
-    dims = [_axes(entry) for entry in sharding.spec.partitions]
+    # Since JAX 0.10.2, a spec with unreduced axes cannot be iterated.
+    dims = [_axes(entry) for entry in getattr(sharding.spec, "partitions", sharding.spec)]
     return _core.from_jax(from_mesh(sharding.mesh), dims, list(sharding.spec.unreduced), shape)
 
 

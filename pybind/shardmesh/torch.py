@@ -2,11 +2,18 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from shardmesh._versions import check_version
+
+check_version(torch)  # Before the imports that an older one lacks.
+
+# ruff: noqa: E402
 import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -14,6 +21,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import shardmesh as sm
 from shardmesh import _core, _names
 from shardmesh._torch_checkpoint import load, save, save_async
+from shardmesh._torch_compile import device_of, local_shape, redistribute_local
 from shardmesh._torch_shards import Order as Order
 from shardmesh._torch_shards import (
     check_rank_order,
@@ -162,13 +170,26 @@ def redistribute(
 
     Every rank of either mesh calls it, and later `backward`. It runs on PyTorch's current stream,
     and its result and staging memory come from PyTorch's allocator. Among GPUs it never waits for
-    the GPU, whatever `async_op` says.
+    the GPU. On CPUs, `async_op` leaves the work to a thread, and the result waits for that at its
+    first use; do not write to `tensor` before then. It can be compiled with `fullgraph=True`.
     """
     if placements is None or not isinstance(tensor, DTensor):
         raise sm.ArgumentTypeError("redistribute: give PyTorch's DTensor, and its new placements")
     mesh = tensor.device_mesh if device_mesh is None else device_mesh
     target = _Target(mesh, tuple(placements), forward_dtype or tensor.dtype)
-    return _Redistribute.apply(tensor, target, backward_dtype, order, max_scratch)
+    if not torch.compiler.is_compiling():
+        return _Redistribute.apply(tensor, target, backward_dtype, order, max_scratch, async_op)
+    shape = tuple(int(size) for size in tensor.shape)
+    layouts, channel, is_held, plain, stride = _describe(
+        tensor.device_mesh, tensor.placements, mesh, target.placements, shape, order
+    )
+    # Off the mesh the local tensor is flat, which PyTorch's gradient takes only for a replica.
+    back = _of_gradient(tensor.placements) if is_held else [Replicate() for _ in tensor.placements]
+    local = tensor.to_local(grad_placements=back)
+    dtypes = target.dtype, backward_dtype or tensor.dtype
+    moved = redistribute_local(local, shape, *layouts, *dtypes, max_scratch, channel)
+    placements = [_placement(*each) for each in plain]
+    return DTensor.from_local(moved, mesh, placements, shape=torch.Size(shape), stride=stride)
 
 
 def from_state_dict(
@@ -234,6 +255,41 @@ class _Target(NamedTuple):
     dtype: torch.dtype
 
 
+def _of_gradient(placements: Sequence[Placement]) -> tuple[Placement, ...]:
+    """As in PyTorch, every operand of a pending reduction gets the whole gradient."""
+    return tuple(Replicate() if p.is_partial() else p for p in placements)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _describe(
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    new_mesh: DeviceMesh,
+    new_placements: Sequence[Placement],
+    shape: Sequence[int],
+    order: Order,
+) -> tuple[Any, ...]:
+    """What a graph takes as constant: the layouts of the move and of its gradient's, the channel,
+    whether this rank is on the first mesh, and the result's placements and strides."""
+    ends = [(placements, mesh), (new_placements, new_mesh)]
+    ends += [(_of_gradient(p), m) for p, m in reversed(ends)]
+    layouts = (from_placements(p, m, shape, order=order).to_string() for p, m in ends)
+    is_held = mesh.get_coordinate() is not None
+    return tuple(layouts), _core.current_channel(), is_held, *_form_of(new_placements, shape)
+
+
+class _Queued(dist.Work):  # type: ignore[misc]
+    """What PyTorch waits for, when the result of a queued relayout is first used."""
+
+    def __init__(self, wait: Callable[[], None]) -> None:
+        super().__init__()
+        self._wait = wait
+
+    def wait(self, timeout: object = None) -> bool:
+        self._wait()
+        return True
+
+
 class _Redistribute(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
@@ -243,18 +299,18 @@ class _Redistribute(torch.autograd.Function):  # type: ignore[misc]
         backward_dtype: torch.dtype | None,
         order: Order,
         max_scratch: int | None,
+        later: bool,
     ) -> DTensor:
-        # As in PyTorch, every operand of a pending reduction gets the whole gradient.
-        back = tuple(Replicate() if p.is_partial() else p for p in tensor.placements)
+        back = _of_gradient(tensor.placements)
         source = _Target(tensor.device_mesh, back, backward_dtype or tensor.dtype)
-        context.way_back = (source, None, order, max_scratch)
+        context.way_back = (source, None, order, max_scratch, False)
         context.channel = _core.current_channel()
-        return _move({"": (tensor, target)}, order, max_scratch)[""]
+        return _move({"": (tensor, target)}, order, max_scratch, later)[""]
 
     @staticmethod
-    def backward(context: Any, gradient: DTensor) -> tuple[DTensor, None, None, None, None]:
+    def backward(context: Any, gradient: DTensor) -> tuple[DTensor | None, ...]:
         with sm.channel(context.channel):  # Autograd may run this on a thread of its own.
-            return _Redistribute.apply(gradient, *context.way_back), None, None, None, None
+            return _Redistribute.apply(gradient, *context.way_back), *[None] * 5
 
 
 def _allocate(size: int, gpu: int | None) -> tuple[int, torch.Tensor]:
@@ -266,31 +322,51 @@ _device = _core.FrameworkDevice(_allocate)
 
 
 def _move(
-    moves: Mapping[str, tuple[DTensor, _Target]], order: Order, max_scratch: int | None
+    moves: Mapping[str, tuple[DTensor, _Target]],
+    order: Order,
+    max_scratch: int | None,
+    later: bool = False,
 ) -> dict[str, DTensor]:
+    plain = {}
+    for name, (tensor, target) in moves.items():
+        with naming(name):
+            old, shape = _layout_of(tensor, order), tensor.shape
+            new = from_placements(target.placements, target.mesh, shape, order=order)
+            plain[name] = local_of(tensor), shape, old, new, target.dtype
+    moved = _move_locals(plain, max_scratch, later)
+    return {n: _wrap(moved[n], to.mesh, to.placements, t.shape) for n, (t, to) in moves.items()}
+
+
+def _move_locals(
+    moves: Mapping[str, tuple[torch.Tensor, Sequence[int], sm.Layout, sm.Layout, torch.dtype]],
+    max_scratch: int | None,
+    later: bool = False,
+) -> dict[str, torch.Tensor]:
+    """Each has a shard, the whole shape, two layouts and the new dtype. Only one can be `later`."""
     names = sorted(moves)  # Ranks may have filled their dicts in different orders.
     sources, outs, results = [], [], {}
     alive: list[torch.Tensor] = []
     for name in names:
-        tensor, target = moves[name]
+        local, shape, source, target, dtype = moves[name]
         with naming(name):
             # Borrowing takes a bare address, which would drop a lazy conjugation or negation.
-            old, shape = local_of(tensor).resolve_conj().resolve_neg(), tensor.shape
-            sources.append(_pack(old, _layout_of(tensor, order), shape, borrow=True))
-            layout = from_placements(target.placements, target.mesh, shape, order=order)
-            held = layout.mesh.local_positions()
-            local_shape = layout.shard_shape(shape, held[0]) if held else (0,)
-            new = torch.empty(local_shape, dtype=target.dtype, device=target.mesh.device_type)
+            old = local.resolve_conj().resolve_neg()
+            sources.append(_pack(old, source, shape, borrow=True))
+            new = torch.empty(local_shape(target, shape), dtype=dtype, device=device_of(target))
             if new.is_cpu:
                 _core.prefer_huge_pages(new.data_ptr(), new.nbytes)
-            outs.append(_pack(new, layout, shape, borrow=True))
-        results[name] = _wrap(new, target.mesh, target.placements, shape)
+            outs.append(_pack(new, target, shape, borrow=True))
+        results[name] = new
         alive += old, new
     stream = torch.cuda.current_stream() if any(local.is_cuda for local in alive) else None
+    if later and stream is None:
+        work = _Queued(_device.relayout_later(sources[0], outs[0], max_scratch))
+        torch._C._distributed_c10d._register_work(new, work)
+        return {names[0]: AsyncCollectiveTensor(new)}
     _device.relayout_into(
         sources, outs, [repr(name) for name in names if name], stream, max_scratch
     )
-    return {name: results[name] for name in moves}
+    return results
 
 
 def _as_dtensors(
@@ -341,12 +417,18 @@ def _wrap(
     # which off the mesh is empty and flat.
     if not shape and local.ndim:
         local = local.new_empty(())
-    placements = [
-        _placement(dim and dim % len(shape), factor, reduction)
-        for dim, factor, reduction in map(plain_placement, placements)
-    ]
-    stride = torch.empty(shape, device="meta").stride()
+    plain, stride = _form_of(placements, shape)
+    placements = [_placement(*each) for each in plain]
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+def _form_of(placements: Sequence[Placement], shape: Sequence[int]) -> tuple[Any, Any]:
+    """Plain placements with no negative dimension, and dense strides."""
+    plain = tuple(
+        (dim and dim % len(shape), factor, reduction)
+        for dim, factor, reduction in map(plain_placement, placements)
+    )
+    return plain, torch.empty(shape, device="meta").stride()
 
 
 def _placement(dim: int | None, factor: int, reduction: str | None) -> Placement:

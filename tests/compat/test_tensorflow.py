@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import shardmesh as sm
+from shardmesh import dtensor as ours
 from shardmesh import dtensor_device as dd
 
 pytestmark = pytest.mark.skipif(
@@ -173,3 +174,36 @@ assert ours.as_proto().SerializeToString() == theirs.as_proto().SerializeToStrin
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_python_classes_answer_alike(tf, dtensor):
+    specs = [tf.DeviceSpec.from_string(f"/job:a/replica:0/task:1/device:CPU:{i}") for i in range(4)]
+    arguments = ["x", "y"], np.arange(8).reshape(2, 4), [4, 5, 6, 7], specs, "named"
+    theirs, own = dtensor.Mesh(*arguments), ours.Mesh(*arguments)
+    assert own.to_string() == theirs.to_string()
+    assert (own.strides, own["y"]) == (theirs.strides, (theirs["y"].name, theirs["y"].size))
+    assert own.unravel_index() == theirs.unravel_index()
+    assert own.local_device_locations() == theirs.local_device_locations()
+    assert own.coords(13).tolist() == theirs.coords(13).numpy().tolist()
+    assert ours.Mesh.from_proto(theirs.as_proto()) == own
+    for splits in SPECS:
+        a, b = ours.Layout(list(splits), own), dtensor.Layout(list(splits), theirs)
+        assert a.offset_to_shard() == b.offset_to_shard()
+        assert a.delete(0).to_string() == b.delete(0).to_string()
+        assert ours.Layout.from_proto(b.as_proto()) == a
+    single = specs[0].to_string()
+    assert (
+        ours.Layout.from_device(single).to_string()
+        == dtensor.Layout.from_device(single).to_string()
+    )
+
+
+def test_devices_are_counted_alike_and_sparse_tensors_are_packed(tf, dtensor):
+    assert ours.num_local_devices("CPU") == dtensor.num_local_devices("CPU") == 8
+    assert ours.local_devices("CPU") == [d.to_string() for d in dtensor.local_devices("CPU")]
+    assert ours.create_mesh().shape() == dtensor.create_mesh(device_type="CPU").shape()
+    pair = ours.create_mesh([("x", -1)], devices=dtensor.local_devices("CPU")[:2])
+    assert ours.create_mesh(devices=tf.config.list_logical_devices("CPU")[:2]) == pair
+    parts = [tf.SparseTensor([[0, k]], [k + 1.0], [1, 2]) for k in range(2)]
+    packed = ours.pack(parts, ours.Layout(["x", ours.UNSHARDED], pair))
+    assert packed.numpy().tolist() == [[1, 0], [0, 2]]

@@ -5,7 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from ranks import launched_rank, links_used, run_ranks
+from ranks import launched_rank, links_used, meet, run_ranks
 
 pytest.importorskip("torch")
 
@@ -250,3 +250,19 @@ def check_shards_on_a_mesh_whose_ranks_descend_are_refused():
     with pytest.raises(sm.InvalidArgumentError, match="disagrees with itself"):
         smt.from_dtensor(confused)
     assert torch.equal(smt.redistribute(sound, placements=[Replicate()] * 2).to_local(), whole)
+
+
+def check_async_op_returns_before_the_other_ranks_have_called():
+    x = place(counting(8, 4), LINE, [Shard(0)]).requires_grad_()
+    smt.redistribute(x, LINE, [Shard(1)])  # The first call of a group connects it.
+    if RANK != 0 and DEVICE == "cpu":
+        meet(4)
+    first = smt.redistribute(x, LINE, [Shard(1)], async_op=True)
+    second = smt.redistribute(x, LINE, [Replicate()], async_op=RANK != 1)
+    if RANK == 0 and DEVICE == "cpu":
+        meet(4)
+    third = smt.redistribute(first, LINE, [Replicate()])
+    assert torch.equal(first.to_local(), counting(8, 4)[:, RANK : RANK + 1])
+    assert torch.equal(second.to_local() + third.to_local(), 2 * counting(8, 4))
+    (first * 3).sum().backward()
+    assert torch.equal(x.grad.full_tensor(), torch.full((8, 4), 3.0, device=DEVICE))

@@ -250,3 +250,30 @@ def test_a_missing_framework_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(sm.UnavailableError, match="needs cupy"):
         sm.map_shards(np.negative, placed((4,), "x"), rule="i->i", framework="cupy")
+
+
+def test_a_split_moves_off_a_dimension_that_must_be_whole():
+    whole = np.arange(16.0 * 16).reshape(16, 16)
+    for before, after in [("x=8:[x,_]", "x=8:[_,x]"), ("x=2,y=4:[x,y]", "x=2,y=4:[_,y*x]")]:
+        tensor = sm.distribute(whole, sm.Layout(before))
+        sums = sm.map_shards(lambda t: t.cumsum(0), tensor, rule="ij->ij", whole="i")
+        assert sums.layout == sm.Layout(after)
+        np.testing.assert_array_equal(sums.numpy(), whole.cumsum(0))
+
+
+def test_a_python_number_keeps_the_dtype():
+    tensor = sm.distribute(np.ones(4, np.float32), sm.Layout("x=2:[x]"))
+    for number in (2.0, 2):
+        doubled = sm.map_shards(np.multiply, tensor, number, rule="i,->i")
+        assert (doubled.dtype, doubled.numpy().tolist()) == ("float32", [2] * 4)
+
+
+def test_a_mean_over_uneven_and_empty_shards():
+    whole = np.arange(5 * 3, dtype=np.float32).reshape(5, 3) ** 2
+    tensor = sm.distribute(whole, sm.Layout("x=4,y=2:[x,y]"))
+    rows, every = sm.map_shards(
+        lambda t: (t.mean(1), t.mean()), tensor, rule="ij->i,", reduce="mean"
+    )
+    assert every.dtype == "float32"
+    np.testing.assert_allclose(rows.numpy(), whole.mean(1), 1e-6)
+    np.testing.assert_allclose(every.numpy(), whole.mean(), 1e-6)

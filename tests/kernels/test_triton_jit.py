@@ -71,9 +71,12 @@ def test_a_config_that_fails_an_assertion_is_left_out():
         st.from_jit(tk.picky, 1, LEAST=128).for_arrays(x, compute_capability=90)
 
 
+FLAGS = [8] if triton.__version__.startswith("3.6.") else [8, 8]
+
+
 @pytest.mark.parametrize(
     ("capability", "each"),
-    [(90, [8, 32, 32, 64, 64]), (80, [64, 64, 64, 64, 64, 8, 32, 32, 64, 64])],
+    [(90, [8, 32, 32, 64, 64]), (80, [64, 64, 64, 64, 64, *FLAGS, 32, 32, 64, 64])],
     ids=["tma", "no tma"],
 )
 def test_a_descriptor_becomes_the_parameters_of_the_compiled_entry(capability, each):
