@@ -10,7 +10,7 @@ import re
 import statistics
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from common import Row, join_ranks, on_ranks
@@ -43,14 +43,15 @@ def one_rank(name: str, count: int, root: Path) -> None:
             }
 
         saved, loaded, folder = state((2, 4), 0, 1), state((4, 2), 1, 0), root / "checkpoint"
-        steps = {
+        steps: tuple[Callable[[], object], ...] = {
             "shardmesh": (lambda: smt.save(folder, saved), lambda: smt.load(folder, loaded)),
             "PyTorch": (
                 lambda: dcp.save(saved, checkpoint_id=folder),
                 lambda: dcp.load(loaded, checkpoint_id=folder),
             ),
         }[name]
-        before, figures = status("VmRSS"), {}
+        before = status("VmRSS")
+        figures: dict[str, float] = {}
         for key, step in zip(("save", "load"), steps, strict=True):
             times = []
             for _ in range(1 if name == "PyTorch" else 3):

@@ -143,7 +143,7 @@ class MeshArguments {
 
   void read_argument() {
     const std::string_view key = literal::read_keyword(in_);
-    if (key == "stride") {
+    if (key == "stride" || in_.accept_spaced("stride:")) {
       strides_ = literal::read_counts(in_, "a stride");
     } else if (key == "mesh_dim_names") {
       names_ = literal::read_strings(in_, "an axis name");
@@ -155,6 +155,7 @@ class MeshArguments {
         sizes_.push_back(in_.count("an axis size"));
       });
     } else {
+      in_.accept_spaced("device:");
       type_ = literal::read_string(in_, "a device type") == "cpu" ? "CPU" : "GPU";
     }
   }

@@ -1148,7 +1148,7 @@ class Kernel:
 def _write_digest(folder: bytes, version: int | None, /) -> None: ...
 def _refuse_webgpu(origin: str, /) -> None: ...
 def _map_shards(
-    function: Callable[[list[Tensor]], Iterable[Any]],
+    function: Callable[[list[Tensor], list[float]], Iterable[Any]],
     arrays: tuple[Any, ...],
     rule: str,
     reduce: str,

@@ -180,12 +180,15 @@ def redistribute(
     if not torch.compiler.is_compiling():
         return _Redistribute.apply(tensor, target, backward_dtype, order, max_scratch, async_op)
     shape = tuple(int(size) for size in tensor.shape)
-    layouts, channel, is_held, plain, stride = _describe(
+    layouts, channel, on_same_ranks, plain, stride = _describe(
         tensor.device_mesh, tensor.placements, mesh, target.placements, shape, order
     )
-    # Off the mesh the local tensor is flat, which PyTorch's gradient takes only for a replica.
-    back = _of_gradient(tensor.placements) if is_held else [Replicate() for _ in tensor.placements]
-    local = tensor.to_local(grad_placements=back)
+    if not on_same_ranks and tensor.requires_grad and torch.is_grad_enabled():
+        raise sm.InvalidArgumentError(
+            "redistribute: PyTorch cannot compile the gradient on a rank outside a mesh; move "
+            "between meshes of different ranks outside torch.compile"
+        )
+    local = tensor.to_local(grad_placements=_of_gradient(tensor.placements))
     dtypes = target.dtype, backward_dtype or tensor.dtype
     moved = redistribute_local(local, shape, *layouts, *dtypes, max_scratch, channel)
     placements = [_placement(*each) for each in plain]
@@ -270,12 +273,12 @@ def _describe(
     order: Order,
 ) -> tuple[Any, ...]:
     """What a graph takes as constant: the layouts of the move and of its gradient's, the channel,
-    whether this rank is on the first mesh, and the result's placements and strides."""
+    whether the meshes have the same ranks, and the result's placements and strides."""
     ends = [(placements, mesh), (new_placements, new_mesh)]
     ends += [(_of_gradient(p), m) for p, m in reversed(ends)]
     layouts = (from_placements(p, m, shape, order=order).to_string() for p, m in ends)
-    is_held = mesh.get_coordinate() is not None
-    return tuple(layouts), _core.current_channel(), is_held, *_form_of(new_placements, shape)
+    same = set(mesh.mesh.flatten().tolist()) == set(new_mesh.mesh.flatten().tolist())
+    return tuple(layouts), _core.current_channel(), same, *_form_of(new_placements, shape)
 
 
 class _Queued(dist.Work):  # type: ignore[misc]

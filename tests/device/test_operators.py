@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import warnings
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -157,6 +158,11 @@ def test_copies_and_pickles_have_their_own_memory(device_type):
         for each in copies:
             assert (each.layout, each.dtype) == (t.layout, "bfloat16")
             np.testing.assert_array_equal(each.numpy(), WHOLE.T)
+
+
+def test_a_stored_pickle_loads():
+    stored = pickle.loads((Path(__file__).parents[1] / "data" / "dtensor.pickle").read_bytes())
+    assert (stored.layout, stored.numpy().tolist()) == (rows().layout, WHOLE.tolist())
 
 
 def test_tensors_like_another():

@@ -39,16 +39,19 @@ def train(device, mesh, wrap):
 
 
 def there_and_back(device, mesh, wrap):
-    """To a mesh that lacks a rank, in another dtype, and through a pending sum."""
-    last = DeviceMesh(device, [1])
+    """In another dtype and through a pending sum. With no gradient, by a mesh that lacks a rank."""
     x = distribute_tensor(torch.arange(15.0, device=device).view(5, 3), mesh, [Shard(0)])
 
-    def move(x):
-        alone = smt.redistribute(x, last, [Shard(-1)], forward_dtype=torch.bfloat16)
-        pending = smt.redistribute(alone, mesh, [Partial()], forward_dtype=torch.float32)
+    def move(x, by):
+        narrow = smt.redistribute(x, by, [Shard(-1)], forward_dtype=torch.bfloat16)
+        pending = smt.redistribute(narrow, mesh, [Partial()], forward_dtype=torch.float32)
         return smt.redistribute(pending, mesh, [Replicate()]).to_local()
 
-    (result := wrap(move)(x.requires_grad_())).square().sum().backward()
+    forward = wrap(move)(x, last := DeviceMesh(device, [1]))
+    (result := wrap(move)(x.requires_grad_(), mesh)).square().sum().backward()
+    assert torch.equal(forward, result)
+    with pytest.raises(Exception, match="cannot compile the gradient"):
+        torch.compile(move, fullgraph=True, backend="eager")(x, last)
     return result.tolist(), x.grad.full_tensor().tolist()
 
 
@@ -58,7 +61,10 @@ def eager_and_compiled(device, backend):
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     smt.initialize(timeout=200)
     mesh = DeviceMesh(device, [0, 1])
-    wraps = [lambda f: f, lambda f: torch.compile(f, fullgraph=True, backend=backend)]
+    wraps = [
+        lambda f: f,
+        lambda f: torch.compile(f, fullgraph=True, backend=backend),
+    ]
     results = [[check(device, mesh, wrap) for wrap in wraps] for check in (train, there_and_back)]
     sm.shutdown()
     dist.destroy_process_group()

@@ -38,15 +38,13 @@ def read(folder, splits=(), **options):
     for name, info in sm.inspect_checkpoint(folder, **options).items():
         rank = len(info.shape)
         layouts[name] = sm.Layout([*splits, "x", *[None] * rank][:rank], mesh)
-    loaded = sm.load(folder, layouts, **options)
-    whole = {n: sm.relayout(t, sm.Layout([None] * len(t.shape), mesh)) for n, t in loaded.items()}
-    return {name: torch.from_dlpack(sm.unpack(tensor)[0]) for name, tensor in whole.items()}
+    return {name: tensor.numpy() for name, tensor in sm.load(folder, layouts, **options).items()}
 
 
 def assert_equal(actual, expected):
     assert actual.keys() == expected.keys()
     for name, tensor in expected.items():
-        assert actual[name].dtype == tensor.dtype
+        assert f"torch.{actual[name].dtype}" == str(tensor.dtype)
         assert actual[name].tolist() == tensor.tolist(), name
 
 

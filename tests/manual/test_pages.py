@@ -35,7 +35,7 @@ def test_every_snippet_is_one_that_these_tests_run():
     tested = {
         "python": "README checkpoints concepts creation distributed faults frameworks "
         "kernel-packages kernels links models porting-tensorflow python quantized recipes sparse "
-        "text-forms training-state views weight-sync",
+        "text-forms training-state tutorial views weight-sync",
         "cpp": "cpp notations",
         "cmake": "cpp",
         "cuda": "kernel-packages",

@@ -62,6 +62,20 @@ def test_checkpoints():
     assert_holds("model.safetensors", {"h.0.qkv": weight})
 
 
+def test_the_tutorial(capsys):
+    execute("docs/tutorial.md", *range(5))
+    printed = capsys.readouterr().out
+    assert [block for block in blocks("docs/tutorial.md", "text") if block not in printed] == []
+
+
+def the_tutorials_job():
+    return execute("docs/tutorial.md", 5)["total"]
+
+
+def test_the_tutorials_job():
+    assert run_ranks(the_tutorials_job, 2, launcher="directory") == [276, 276]
+
+
 def test_training_state():
     execute("docs/training-state.md", 1)
     pytest.importorskip("torch")

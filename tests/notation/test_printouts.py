@@ -18,6 +18,7 @@ AB = sm.Mesh("a=2,b=2")
         ("Spec(unknown dtypeunknown shape(S(0)[1]S(0)[0]))", "[b*a]"),
         ("Spec(f32[](RP(sum)))", "[]{sum:b}"),
         ("Spec(f32[6, 10](S(0)R)) on DeviceMesh((a=2, b=2), 'cpu', stride=(2, 1))", "[a,_]"),
+        ("Spec(S(0)R on (6,)) on DeviceMesh((a=2, b=2), device: 'cpu', stride: (2, 1))", "[a]"),
         ("ShapedArray(float32[4@a,6]{U:b})", "[a,_]{sum:b}"),
         ("f32[4,6]{U:(a,b)}", "[_,_]{sum:a,b}"),
         ('#sdy.sharding_per_value<[<@m, [{}, {"a"}]>]>', "[_,a]"),
