@@ -9,7 +9,6 @@
 #include "shardmesh/collectives/operation.h"
 #include "shardmesh/collectives/session.h"
 #include "shardmesh/core/wait.h"
-#include "shardmesh/runtime/profiler.h"
 
 namespace shardmesh::checkpoint {
 
@@ -73,7 +72,6 @@ class Team {
 
   std::shared_ptr<const Session> session_ = Session::current();
   std::string name_;
-  ProfilerRange range_{name_};
   OperationPtr operation_;
   Clock::time_point last_round_ = Clock::now();
   bool failed_ = false;               // And all members know.

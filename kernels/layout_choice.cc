@@ -89,7 +89,7 @@ class Search {
 
   /// The axes that split a dimension which must be whole may split another instead.
   void offer_elsewhere(const Given& given, const Signature::Operand& operand) {
-    if (!given.layout || given.layout->mesh() != mesh_) return;
+    if (!given.may_turn || !given.layout || given.layout->mesh() != mesh_) return;
     const auto axes_of = [&](std::size_t d) {
       return given.layout->split(static_cast<std::int64_t>(d)).axes;
     };

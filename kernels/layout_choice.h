@@ -17,6 +17,8 @@ struct Given {
   /// Where an input is, or where an output must end. None for a whole array, which every process
   /// has, and for an output that may lie anyhow.
   std::optional<Layout> layout;
+  /// Whether the axes of a dimension that must be whole may go on to split another.
+  bool may_turn = false;
 };
 
 /// Layouts under which each device can compute its share alone.

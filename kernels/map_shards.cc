@@ -155,6 +155,7 @@ std::vector<DTensor> map_weighed_shards(const WeighingFunction& function,
     shapes.push_back(std::visit([](const auto& each) { return each.shape(); }, input));
     given.push_back({std::visit([](const auto& each) { return each.dtype(); }, input)});
     if (const auto* tensor = std::get_if<DTensor>(&input)) {
+      given.back().may_turn = true;
       meshes.push_back(given.back().layout.emplace(tensor->layout()).mesh());
     }
   }

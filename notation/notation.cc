@@ -119,14 +119,10 @@ Layout read_layout(const TidyText& tidied, const NotationContext& context) {
 
 void check_stated_mesh(const Layout& read, const Mesh& given) {
   const Mesh& stated = read.mesh();
-  const auto is_given = [&](const MeshAxis& axis) {
-    return std::ranges::count(given.axes(), axis) > 0;
+  const auto differs = [&](const MeshAxis& axis) {
+    return given.contains_dim(axis.name) && given.dim_size(axis.name) != axis.size;
   };
-  // PyTorch's axes may have no names.
-  if (std::ranges::all_of(stated.axes(), is_given) ||
-      (stated.contains_dim("dim0") && stated.shape() == given.shape())) {
-    return;
-  }
+  if (std::ranges::none_of(stated.axes(), differs)) return;
   fail("Layout: the text has mesh {}, but mesh {} is given; leave that out", stated.summary(),
        given.summary());
 }

@@ -11,6 +11,9 @@
 namespace shardmesh {
 namespace {
 
+/// Cut short, since the word may be all of a huge text.
+std::string read_dtype(Scanner& in) { return std::string(in.word().substr(0, limits::kNameBytes)); }
+
 /// A dimension's axes: one, or several in brackets.
 template <class ReadAxis>
 std::string read_split(Scanner& in, ReadAxis read_axis) {
@@ -39,7 +42,7 @@ std::string_view hlo_instruction(Scanner& in, Stated& stated) {
   in.expect(" = ");
   if (Scanner type = in; !type.word().empty() && type.rest().starts_with('[') &&
                          type.rest().find_first_not_of("[0123456789,") == type.rest().find(']')) {
-    stated.dtype = in.word();
+    stated.dtype = read_dtype(in);
     stated.shape = literal::read_counts(in, "a size");
     stated.may_be_local = true;
   }
@@ -55,7 +58,7 @@ std::string_view hlo_instruction(Scanner& in, Stated& stated) {
 /// Its values, on the lines after the first, are ignored.
 std::string_view own_tensor(Scanner& in, Stated& stated) {
   in.expect("<DTensor ");
-  stated.dtype = in.word();
+  stated.dtype = read_dtype(in);
   stated.shape = literal::read_counts(in, "a size");
   literal::expect(in, "as");
   const std::string_view line = trim(in.until("\n"));
@@ -67,7 +70,7 @@ std::string_view own_tensor(Scanner& in, Stated& stated) {
 std::string jax_type(Scanner& in, Stated& stated) {
   const bool wrapped = in.accept("ShapedArray(");
   in.accept("~");  // A weak type.
-  stated = {Dims(), std::string(in.word()), /*may_be_local=*/false, /*is_jax=*/true};
+  stated = {Dims(), read_dtype(in), /*may_be_local=*/false, /*is_jax=*/true};
   if (stated.dtype.empty()) in.fail_expecting("a dtype");
   // A type with no axes may just not show them.
   if (in.rest().find('@') == std::string_view::npos &&

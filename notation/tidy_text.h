@@ -34,7 +34,7 @@ class TidyText {
 Layout read_layout(const TidyText& tidied, const NotationContext& context);
 Mesh read_mesh(const TidyText& tidied);
 
-/// Throws InvalidArgument if a layout's text has named a mesh with an axis that `given` lacks.
+/// Throws InvalidArgument if a layout's text has given an axis another size than `given` does.
 void check_stated_mesh(const Layout& read, const Mesh& given);
 
 }  // namespace shardmesh

@@ -218,7 +218,7 @@ class Printout {
     Scanner ahead = in_;
     if (const std::string_view word = ahead.word();
         word != "R" && !word.empty() && ahead.accept("[")) {
-      stated_.dtype = in_.word();
+      stated_.dtype = in_.word().substr(0, limits::kNameBytes);
       stated_.shape = literal::read_counts(in_, "a size");
     }
     in_.accept("unknown dtype");

@@ -44,10 +44,9 @@ class Embedded {
   explicit Embedded(const Catalog& catalog) : catalog_(catalog) {}
 
   void resolve(const StoredTensor& tensor, std::size_t s, StoredShard& shard) {
-    const auto [found, is_new] = headers_.try_emplace({shard.file, shard.offset});
-    auto& entries = found->second;
+    auto& entries = headers_[{shard.file, shard.offset}];
     read_from(catalog_.path_of(shard.file), [&](const File& file) {
-      if (is_new) {
+      if (entries.empty()) {
         PlacedHeader placed = read_header(file, shard.offset);
         for (Header::Entry& entry : placed.header.entries) {
           entry.bytes.start += placed.data_offset;

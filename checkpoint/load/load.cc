@@ -17,6 +17,7 @@
 #include "shardmesh/core/batch_error.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/runtime/profiler.h"
 
 namespace shardmesh {
 namespace checkpoint {
@@ -36,6 +37,7 @@ class Loading {
 
   /// `make_state` may look at the catalog.
   LoadedState run(bool with_values, const std::function<State(const Catalog&)>& make_state) {
+    const ProfilerRange range("load");
     read_together(team_, catalog_, options_, [&] {
       check_path(kLoad, path_);
       const Naming naming(kLoad, options_);

@@ -13,6 +13,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/per_process.h"
 #include "shardmesh/runtime/pinned.h"
+#include "shardmesh/runtime/profiler.h"
 
 namespace shardmesh {
 
@@ -181,6 +182,7 @@ void run(std::unique_ptr<Snapshot> snapshot, const std::shared_ptr<PendingSave::
   try {
     work_in_background();
     const Channel channel{"shardmesh." + std::string(kOperation)};
+    const ProfilerRange range("save in the background");
     snapshot->write();
   } catch (...) {
     error = std::current_exception();
@@ -223,6 +225,7 @@ void PendingSave::wait() const {
 
 PendingSave save_async(const std::string& directory, const State& state,
                        const CheckpointOptions& options, Device& device) {
+  const ProfilerRange range("save_async");
   Background& background = Background::get();
   const std::lock_guard starting(background.starting());
   // The program may change its working directory meanwhile. A bad path stays as it is, to be

@@ -3,12 +3,14 @@
 #include "shardmesh/checkpoint/checkpoint.h"
 #include "shardmesh/checkpoint/save/saving.h"
 #include "shardmesh/checkpoint/state/tree.h"
+#include "shardmesh/runtime/profiler.h"
 
 namespace shardmesh {
 
 void save_state(const std::string& directory, const State& state, const CheckpointOptions& options,
                 Device& device) {
   using namespace checkpoint;  // NOLINT(google-build-using-namespace)
+  const ProfilerRange range("save");
   Saving saving("save", directory, state, options, device);
   if (!saving.is_member()) return;
   const auto fetch = [&](std::span<Window> batch, std::int64_t buffer_bytes) {

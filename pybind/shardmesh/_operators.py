@@ -58,7 +58,7 @@ def _item(tensor: Any, operation: str, error: type[Exception]) -> Any:
     if math.prod(tensor.shape) != 1:
         raise error(
             f"{operation}: the tensor has shape {tensor.shape}, and not one element; reduce it "
-            "first, as with min() or max(), or test 'is None'"
+            "first, as with min() or max()"
         )
     if isinstance(tensor, _core.DTensor) and tensor.layout.is_fully_replicated():
         for component in _core.unpack(tensor):
@@ -152,7 +152,9 @@ class ArrayMethods:
             raise ArgumentTypeError("len: the tensor has no dimensions")
         return int(self.shape[0])
 
-    def __bool__(self) -> bool:
+    def __bool__(self: Any) -> bool:
+        if self.size != 1 and self.dtype != "bool":
+            return True  # As any object is, so that `tensor or default` works.
         return bool(_item(self, "bool", InvalidArgumentError))
 
     def __int__(self) -> int:
@@ -204,7 +206,7 @@ class ArrayMethods:
 def _pickle(tensor: "_core.DTensor") -> tuple[Any, ...]:
     if not _core.is_local(tensor):
         raise ArgumentTypeError(
-            "pickle: other processes have parts of this DTensor; use save, or pickle its numpy()"
+            "cannot pickle a DTensor that other processes have parts of; use save, or numpy()"
         )
     components = [component.numpy().tobytes() for component in _core.unpack(tensor)]
     return _unpickle, (tensor.layout, tensor.shape, tensor.dtype, components)

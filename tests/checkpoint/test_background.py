@@ -130,6 +130,7 @@ def test_a_rank_that_dies_fails_the_save_and_leaves_the_earlier_one(tmp_path, vi
 
 
 def fork_meanwhile(folder):
+    sm.save_async(folder, {"step": 0}).wait()  # No child can finish a static's initialisation.
     with disk_fault(0, "delay"):
         pending = sm.save_async(folder, {"step": 1})
         if (child := os.fork()) == 0:

@@ -213,7 +213,7 @@ def test_a_dimension_that_the_shape_lacks_gives_the_least_rank(cli, text):
         ("{devices=[2,4]", "<=[4]}", "4 devices are given for 8 tiles"),
         ('#sdy.sharding<@mesh, [{"y"', ":(1)2}]>", "sub-axes"),
         ('#sdy.sharding<@mesh, [{"y", ', "?}]>", "open dimension"),
-        ('{"splits": ["x",', "]}", "unexpected ']'"),
+        ('{"splits": ', "]}", "unexpected ']'"),
     ],
 )
 def test_the_caret_is_under_the_fault(cli, before, after, cause):

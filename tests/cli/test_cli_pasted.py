@@ -69,7 +69,7 @@ def test_layouts_within_printouts(cli, printout, splits):
     [
         "<DTensor f32 (8,) as |x >",
         "f32[8,4]",
-        "f32[8@x,4]{U:y}",
+        "f32[8@x,4]{V:y}",
         "Spec(f32[8](_S(0, 4)[0]S(0)[1]))",
     ],
 )

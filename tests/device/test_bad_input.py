@@ -200,7 +200,10 @@ def test_every_pickle_protocol_takes_values_and_refuses_memory(protocol):
     scene = Scene("CPU")
     for value in (scene.mesh, scene.rows, sm.Split("x", block=2)):
         assert pickle.loads(pickle.dumps(value, protocol)) == value
-    for holder in (scene.source, scene.parts[0], sm.Transfer(scene.source, scene.out)):
+    assert (
+        pickle.loads(pickle.dumps(scene.source, protocol)).numpy() == scene.source.numpy()
+    ).all()
+    for holder in (scene.source[1:], scene.parts[0], sm.Transfer(scene.source, scene.out)):
         with pytest.raises(TypeError, match="cannot pickle"):
             pickle.dumps(holder, protocol)
 

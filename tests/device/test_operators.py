@@ -122,7 +122,8 @@ def test_truth_numbers_and_length():
     assert (float(t[1, 1]), int(t.sum()), complex(t[0, 1:2])) == (4.0, 66, 1 + 0j)
     assert (sm.zeros_like(t) == 0).min()
     with pytest.raises(ValueError, match=r"shape \(4, 3\), and not one element"):
-        bool(t)
+        bool(t > 0)
+    assert (t or None) is t
     for call in (lambda: float(t), lambda: len(t.sum()), lambda: t + "1", lambda: t.sum(axes=1)):
         with pytest.raises(TypeError):
             call()

@@ -39,8 +39,8 @@ def test_python_writes_the_notations_and_reads_meshes():
     for notation in ("short", "proto", "json", "torch", "jax", "hlo", "shardy"):
         assert sm.read_layout(sm.write_layout(layout, notation), AB, shape=(8, 3)) == layout
     assert sm.read_mesh("Mesh('a': 2, 'b': 2)") == AB
-    with pytest.raises(sm.InvalidArgumentError, match="the text has mesh c=2"):
-        sm.read_layout("c=2:[c]", AB)
+    with pytest.raises(sm.InvalidArgumentError, match="the text has mesh a=4"):
+        sm.read_layout("a=4:[a]", AB)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ SPEC = "Spec(bf16[6, 10](S(0))) on DeviceMesh((dp=2), 'cuda', stride=(1,))"
         ),
         (["plan", SPEC, "Spec(f32[6, 10](R))"], "DST has dtype float32, but SRC has bfloat16"),
         (["plan", SPEC, "Spec(bf16[6, 9](R))"], "has shape (6, 9)"),
-        (["plan", SPEC, SPEC, "--mesh", "tp=2"], "but mesh tp=2 is given"),
+        (["plan", SPEC, SPEC, "--mesh", "dp=3"], "but mesh dp=3 is given"),
         (["check", "#sdy.sharding_per_value<[<@m, []>, <@m, []>]>", "--mesh", "a=2"], "several"),
     ],
 )
