@@ -1,11 +1,16 @@
 cmake_minimum_required(VERSION 3.25)
-project(shardmesh VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS core/version.h version REGEX "^#define SHARDMESH_VERSION_(MAJOR|MINOR|PATCH) ")
+list(TRANSFORM version REPLACE ".* " "")
+list(JOIN version . version)
+project(shardmesh VERSION ${version} LANGUAGES CXX)
 
 option(SHARDMESH_CLI "Build the shardmesh command" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDMESH_INSTALL "Install the C++ library and its CMake package" ${PROJECT_IS_TOP_LEVEL})
+option(SHARDMESH_SHARED "Build libshardmesh.so too" ${SHARDMESH_INSTALL})
 option(SHARDMESH_PYTHON "Build the Python module" OFF)
 option(SHARDMESH_TESTS "Build the C++ tests and benchmarks" OFF)
 option(SHARDMESH_FUZZ "With the tests, build the libFuzzer targets; needs Clang" OFF)
+option(SHARDMESH_UNITY "Compile each folder as one file, which is much quicker" ON)
 option(SHARDMESH_WERROR "Treat warnings as errors" OFF)
 set(SHARDMESH_SANITIZE "" CACHE STRING "Build with sanitizers: address (and undefined) or thread")
 set(SHARDMESH_CUDA AUTO CACHE STRING "Build the CUDA and NCCL back ends: ON, OFF or AUTO")
@@ -25,12 +30,14 @@ endif()
 add_library(shardmesh STATIC)
 add_library(shardmesh::shardmesh ALIAS shardmesh)
 target_compile_features(shardmesh PUBLIC cxx_std_20)
-target_compile_definitions(shardmesh PRIVATE SHARDMESH_VERSION="${PROJECT_VERSION}")
-target_include_directories(shardmesh PUBLIC
-  $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>
-  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_definitions(shardmesh PRIVATE SHARDMESH_PROJECT_VERSION="${PROJECT_VERSION}")
+set(public_includes $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>
+                    $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_include_directories(shardmesh PUBLIC ${public_includes})
 target_link_libraries(shardmesh
   PRIVATE fmt::fmt protobuf::libprotobuf-lite Threads::Threads ${CMAKE_DL_LIBS})
+# A library that links this one does not export it again.
+target_link_options(shardmesh INTERFACE LINKER:--exclude-libs,libshardmesh.a)
 
 # A module includes only those before it.
 shardmesh_add_module(core)
@@ -50,7 +57,11 @@ shardmesh_add_module(sync)
 shardmesh_add_module(sparse)
 shardmesh_add_module(compat)
 shardmesh_add_module(kernels)
+shardmesh_unite(shardmesh)
 
+if(SHARDMESH_SHARED)
+  include(cmake/shared.cmake)
+endif()
 if(SHARDMESH_CLI)
   add_subdirectory(cli)
 endif()

@@ -14,6 +14,7 @@
 #include "shardmesh/device/quantized.h"
 #include "shardmesh/notation/rules.h"
 
+#pragma GCC visibility push(default)
 /// Sharded checkpoints in safetensors files; `docs/checkpoints.md` has the format and the
 /// guarantees. A `path` to read is a saved folder, a `.safetensors` file, a Hugging Face folder, or
 /// a folder of `torch.distributed.checkpoint`.
@@ -190,3 +191,4 @@ QuantizedExport export_quantized(const std::string& path, const std::string& des
                                  std::int64_t max_file_bytes = kDefaultFileBytes);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

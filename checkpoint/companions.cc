@@ -10,9 +10,8 @@
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/checkpoint/reader.h"
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/json.h"
 #include "shardmesh/core/text.h"
-#include "shardmesh/notation/json_document.h"
-#include "shardmesh/notation/pasted.h"
 
 namespace shardmesh::checkpoint {
 namespace {

@@ -2,6 +2,7 @@
 
 #include "shardmesh/core/error.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// A checkpoint's files cannot be read or written, or are damaged. A job stays usable.
@@ -11,3 +12,4 @@ class CheckpointError : public Error {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -7,10 +7,9 @@
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/checkpoint/safetensors.h"
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/json.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"
-#include "shardmesh/notation/json.h"
-#include "shardmesh/notation/json_document.h"
 
 namespace shardmesh::checkpoint {
 namespace {

@@ -12,7 +12,6 @@
 #include "shardmesh/core/hash.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"
-#include "shardmesh/notation/pasted.h"
 
 namespace shardmesh::checkpoint {
 namespace {

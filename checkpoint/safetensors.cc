@@ -5,10 +5,9 @@
 #include <cstring>
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/json.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"
-#include "shardmesh/notation/json.h"
-#include "shardmesh/notation/json_document.h"
 
 namespace shardmesh::checkpoint {
 namespace {
@@ -43,9 +42,9 @@ std::string take_dtype(std::string_view text, Header::Entry& entry) {
 
 /// It is null, or an object of strings.
 void read_metadata(const JsonValue& metadata, Header& header) {
-  if (metadata.kind() == JsonValue::Kind::kOther && metadata.canonical() == "null") return;
+  if (metadata.is_null()) return;
   for (const JsonValue& member : metadata.members()) {
-    if (member.kind() != JsonValue::Kind::kString) {
+    if (!member.is_string()) {
       fail("its metadata has {} for {}, and may have only strings", quote(member.canonical()),
            quote(member.key()));
     }

@@ -12,6 +12,7 @@
 #include "shardmesh/device/quantized.h"
 #include "shardmesh/device/view.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// What a checkpoint holds: tensors and plain values, in nested dicts, lists and tuples. A leaf's
@@ -109,3 +110,4 @@ class State {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

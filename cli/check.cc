@@ -32,7 +32,7 @@ void check(const Arguments& arguments, const Console& console) {
   }
 }
 
-ExitCode run(const Arguments& arguments, const Console& console) {
+ExitCode run_check(const Arguments& arguments, const Console& console) {
   try {
     check(arguments, console);
     return kSuccess;
@@ -57,7 +57,7 @@ Command check_command() {
                {"--shape", "SHAPE", "Also check that a tensor of this shape can have the layout"}}),
           .examples = {"'data=2,model=4:[data,modle]'", "'x=2:[x(segments=4+2+2),_]' --shape 8,16",
                        "@layout.txt --json"},
-          .run = run};
+          .run = run_check};
 }
 
 }  // namespace shardmesh::cli

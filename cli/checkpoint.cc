@@ -21,7 +21,7 @@ std::int64_t bytes_of(const CheckpointInfo& info) {
   return total;
 }
 
-std::string describe(const CheckpointInfo& info) {
+std::string describe_checkpoint(const CheckpointInfo& info) {
   return fmt::format(
       "{}{} in {}, {}", count_of(std::ssize(info.tensors), "tensor"),
       info.values.empty() ? "" : " and " + count_of(std::ssize(info.values), "value"),
@@ -73,7 +73,7 @@ std::vector<Row> tensor_rows(const CheckpointInfo& info, bool all) {
   return rows;
 }
 
-JsonText::Members to_json(const CheckpointInfo& info) {
+JsonText::Members checkpoint_json(const CheckpointInfo& info) {
   std::vector<JsonText> tensors;
   tensors.reserve(info.tensors.size());
   for (const auto& [key, tensor] : info.tensors) {
@@ -113,7 +113,7 @@ ExitCode inspect(const Arguments& arguments, const Console& console) {
   const std::vector<std::string> problems =
       verifies ? verify_checkpoint(path) : std::vector<std::string>();
   if (arguments.has("--json")) {
-    JsonText::Members members = to_json(info);
+    JsonText::Members members = checkpoint_json(info);
     members.emplace_back("intact", verifies ? JsonText(problems.empty()) : JsonText());
     members.emplace_back("problems", problems);
     Console::print_json(members);
@@ -123,8 +123,9 @@ ExitCode inspect(const Arguments& arguments, const Console& console) {
         : !verifies         ? "the index is intact; the files were not read"
         : problems.empty()  ? "every checksum matches"
                             : count_of(std::ssize(problems), "damaged file");
-    console.print_facts(
-        {{"format", info.format}, {"contents", describe(info)}, {"integrity", integrity}});
+    console.print_facts({{"format", info.format},
+                         {"contents", describe_checkpoint(info)},
+                         {"integrity", integrity}});
     Console::print("\n");
     console.print_table(tensor_rows(info, arguments.has("--all")));
     if (arguments.has("--all") && !info.values.empty()) {
@@ -239,9 +240,9 @@ ExitCode reshard(const Arguments& arguments, const Console& console) {
   }
   const CheckpointInfo info = inspect_checkpoint(out);
   if (arguments.has("--json")) {
-    Console::print_json(to_json(info));
+    Console::print_json(checkpoint_json(info));
   } else {
-    Console::print(fmt::format("wrote {}\n", describe(info)));
+    Console::print(fmt::format("wrote {}\n", describe_checkpoint(info)));
   }
   return kSuccess;
 }

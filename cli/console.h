@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "shardmesh/core/error.h"
-#include "shardmesh/notation/json.h"
+#include "shardmesh/core/json.h"
 #include "shardmesh/picture/picture.h"
 
 namespace shardmesh::cli {

@@ -5,7 +5,7 @@
 namespace shardmesh::cli {
 namespace {
 
-ExitCode run(const Arguments& arguments, const Console& console) {
+ExitCode run_convert(const Arguments& arguments, const Console& console) {
   const Notation target = parse_notation(arguments["--to"]);
   const bool binary = arguments.has("--binary");
   if (binary && (target != Notation::kProto || arguments.has("--json"))) {
@@ -54,7 +54,7 @@ Command convert_command() {
           .examples = {"'x=2,y=4:[x*y,_]' --to torch",
                        "'[Shard(0), Replicate()]' --mesh dp=2,tp=4 --shape 8,4 --to jax",
                        "'{devices=[4,2]<=[2,4]T(1,0)}' --mesh x=2,y=4 --to short"},
-          .run = run};
+          .run = run_convert};
 }
 
 }  // namespace shardmesh::cli

@@ -6,6 +6,7 @@
 #include "shardmesh/collectives/library_info.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/core/version.h"
 #include "shardmesh/runtime/gpu.h"
 
 namespace shardmesh::cli {
@@ -82,7 +83,7 @@ void print_json(const GpuSupport& cuda) {
     links.push_back(JsonText::object(
         {{"between", link.between}, {"link", link.link}, {"reason", link.reason}}));
   }
-  Console::print_json({{"version", SHARDMESH_VERSION},
+  Console::print_json({{"version", version()},
                        {"cuda", JsonText::object({{"usable", cuda.num_gpus > 0},
                                                   {"toolkit", cuda_version(cuda.toolkit_version)},
                                                   {"driver", cuda_version(cuda.driver_version)},
@@ -97,8 +98,8 @@ void print(const GpuSupport& cuda, const Console& console) {
   const std::optional<std::string> toolkit = cuda_version(cuda.toolkit_version);
   const std::optional<std::string> driver = cuda_version(cuda.driver_version);
   std::vector<Row> rows = {
-      {"shardmesh",
-       SHARDMESH_VERSION + (toolkit ? ", built with CUDA " + *toolkit : ", built without CUDA")}};
+      {"shardmesh", std::string(version()) +
+                        (toolkit ? ", built with CUDA " + *toolkit : ", built without CUDA")}};
   if (toolkit) rows.push_back({"driver", driver ? "for CUDA " + *driver : "not found"});
   const std::vector<GpuInfo> gpus = list_gpus();
   if (gpus.empty()) rows.push_back({"GPUs", "none usable: " + cuda.problem});
@@ -115,7 +116,7 @@ void print(const GpuSupport& cuda, const Console& console) {
   console.print_facts(rows);
 }
 
-ExitCode run(const Arguments& arguments, const Console& console) {
+ExitCode run_doctor(const Arguments& arguments, const Console& console) {
   if (arguments.has("--json")) {
     print_json(gpu_support());
   } else {
@@ -131,7 +132,7 @@ Command doctor_command() {
       .name = "doctor",
       .summary = "Report on the CUDA driver, GPUs, NCCL, MPI and links, and what to do about gaps",
       .examples = {"--json"},
-      .run = run};
+      .run = run_doctor};
 }
 
 }  // namespace shardmesh::cli

@@ -7,6 +7,7 @@
 #include "shardmesh/cli/command.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/core/version.h"
 
 namespace shardmesh::cli {
 namespace {
@@ -81,7 +82,7 @@ ExitCode run(int argc, char** argv, const Console& console) {
   CLI::App app(
       "See, check, convert and plan the layouts of sharded tensors, and their checkpoints.",
       "shardmesh");
-  app.set_version_flag("--version", "shardmesh " SHARDMESH_VERSION)
+  app.set_version_flag("--version", "shardmesh " + std::string(version()))
       ->description("Print the version");
   app.require_subcommand(1);
   for (const Command& command : commands) declare(app, command);

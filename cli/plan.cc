@@ -98,9 +98,9 @@ std::string format_speed(std::int64_t speed) {
   return fmt::format("{:.4g} GB/s", static_cast<double>(speed) / 1e9);
 }
 
-class Report {
+class PlanReport {
  public:
-  Report(const Plan& plan, const LinkSpeeds& speeds)
+  PlanReport(const Plan& plan, const LinkSpeeds& speeds)
       : plan_(plan),
         move_(plan.move(0)),
         bound_(least_bytes_received(move_)),
@@ -220,11 +220,11 @@ class Report {
   TimeEstimate time_;
 };
 
-ExitCode run(const Arguments& arguments, const Console& console) {
+ExitCode run_plan(const Arguments& arguments, const Console& console) {
   const LinkSpeeds speeds{speed_argument(arguments, "--device-link", kDeviceLink),
                           speed_argument(arguments, "--host-link", kHostLink)};
   const Plan plan = make_plan(arguments, console);
-  const Report report(plan, speeds);
+  const PlanReport report(plan, speeds);
   if (arguments.has("--svg")) {
     write_file(arguments["--svg"], to_svg(plan.move(0), report.traffic()));
     if (arguments["--svg"] == "-") return kSuccess;
@@ -259,7 +259,7 @@ Command plan_command() {
            {"--dst-mesh", "MESH", "Like --mesh, for DST alone"}}),
       .examples = {"'x=8:[x,_]' '[_,x]' --shape 8192,8192 --dtype bf16 --hosts 2",
                    "'fsdp=8:[fsdp,_]' 'dp=2,tp=4:[_,tp]' --shape 4096x4096 --max-scratch 8MiB"},
-      .run = run};
+      .run = run_plan};
 }
 
 }  // namespace shardmesh::cli

@@ -5,12 +5,13 @@
 #include "shardmesh/cli/input.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/notation/json.h"
 #include "shardmesh/picture/census.h"
 
 namespace shardmesh::cli {
 namespace {
 
-std::string describe(const Mesh& mesh) {
+std::string describe_mesh(const Mesh& mesh) {
   const std::string type = mesh.device_type().empty() ? "" : mesh.device_type() + ' ';
   std::string out = count_of(mesh.num_positions(), type + "device");
   if (!mesh.name().empty()) out += ", named " + quote(mesh.name());
@@ -21,7 +22,7 @@ std::string describe(const Mesh& mesh) {
 }
 
 /// "[(0:4, 8:10), 0:3]"
-std::string describe(const ShardRanges& ranges) {
+std::string describe_ranges(const ShardRanges& ranges) {
   constexpr std::size_t kMostRanges = 8;
   std::vector<std::string> dims;
   for (const std::vector<Range>& dim : ranges) {
@@ -52,7 +53,7 @@ void show_mesh(const Mesh& mesh, const Arguments& arguments, const Console& cons
     }
     return Console::print_json({{"mesh", to_json(mesh)}, {"devices", devices}});
   }
-  console.print_facts({{"mesh", mesh.summary() + ": " + describe(mesh)}});
+  console.print_facts({{"mesh", mesh.summary() + ": " + describe_mesh(mesh)}});
   Console::print('\n' + to_terminal(mesh, console.style()));
   print_device_table(console, {"device", "location", "name"}, mesh.num_positions(),
                      arguments.has("--all"), [&](std::int64_t p) -> Row {
@@ -62,9 +63,9 @@ void show_mesh(const Mesh& mesh, const Arguments& arguments, const Console& cons
 }
 
 /// A layout, and what the options say about the tensor.
-class Report {
+class LayoutReport {
  public:
-  Report(Layout layout, std::optional<Dims> shape, const Arguments& arguments)
+  LayoutReport(Layout layout, std::optional<Dims> shape, const Arguments& arguments)
       : layout_(std::move(layout)),
         numbers_(device_numbers(layout_.mesh())),
         dtype_(read_dtype(arguments.get("--dtype", "float32"))),
@@ -127,7 +128,7 @@ class Report {
                        mesh().num_positions(), all, [&](std::int64_t p) -> Row {
                          const Dims local = layout_.shard_shape(shape_, p);
                          return {std::to_string(numbers_[p]), describe_location(mesh(), p),
-                                 describe(layout_.shard_ranges(shape_, p)), to_string(local),
+                                 describe_ranges(layout_.shard_ranges(shape_, p)), to_string(local),
                                  bytes(num_elements(local))};
                        });
   }
@@ -160,7 +161,7 @@ class Report {
   }
 
   std::vector<Row> facts() const {
-    std::vector<Row> rows = {{"layout", layout_.summary()}, {"mesh", describe(mesh())}};
+    std::vector<Row> rows = {{"layout", layout_.summary()}, {"mesh", describe_mesh(mesh())}};
     if (has_shape_) {
       rows.push_back({"tensor", fmt::format("{} {}, {}", name(dtype_), to_string(shape_),
                                             bytes(num_elements(shape_)))});
@@ -193,7 +194,7 @@ class Report {
   std::vector<Holding> holders_;
 };
 
-ExitCode run(const Arguments& arguments, const Console& console) {
+ExitCode run_show(const Arguments& arguments, const Console& console) {
   const NotationContext given = context_argument(arguments, console);
   const TidyText text = text_argument(arguments, "LAYOUT");
   const NotationContext context = text.complete(given);
@@ -206,7 +207,7 @@ ExitCode run(const Arguments& arguments, const Console& console) {
     return kSuccess;
   }
   const Layout layout = sole_layout(text, context);
-  const Report report(layout, context.shape, arguments);
+  const LayoutReport report(layout, context.shape, arguments);
   if (arguments.has("--svg")) write_file(svg, to_svg(layout, context.shape));
   if (svg == "-") return kSuccess;
   if (arguments.has("--json")) {
@@ -232,7 +233,7 @@ Command show_command() {
           .examples = {"'x=2,y=4:[x,y]' --shape 1024,768 --dtype bf16",
                        "'tp=2:[tp(segments=4+2+2),_]' --shape 8,16 --svg qkv.svg",
                        "'[Shard(0), Shard(1)]' --mesh dp=2,tp=4 --shape 8,8 --index 5,7"},
-          .run = run};
+          .run = run_show};
 }
 
 }  // namespace shardmesh::cli

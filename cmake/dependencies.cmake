@@ -12,6 +12,8 @@ endmacro()
 find_package(Threads REQUIRED)
 shardmesh_require(libfmt-dev fmt 9)
 shardmesh_require("libprotobuf-dev protobuf-compiler" Protobuf 3.21)
+shardmesh_require(libssl-dev OpenSSL COMPONENTS Crypto)
+shardmesh_require(zlib1g-dev ZLIB)
 
 # NCCL and MPI are loaded on first use, so only their headers are needed.
 set(SHARDMESH_HAS_CUDA OFF)

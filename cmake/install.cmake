@@ -9,6 +9,7 @@ set(entry_headers
   compat/dtensor_device.h
   core/batch_error.h
   core/limits.h
+  core/version.h
   device/dlpack.h
   device/shardmesh.h
   kernels/call_proto.h
@@ -28,6 +29,11 @@ install(SCRIPT ${PROJECT_BINARY_DIR}/install_headers.cmake)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/shardmesh)
 install(TARGETS shardmesh EXPORT shardmesh-targets)
 install(EXPORT shardmesh-targets NAMESPACE shardmesh:: DESTINATION ${package_dir})
+if(SHARDMESH_SHARED)
+  install(TARGETS shardmesh_shared EXPORT shardmesh-shared-targets)
+  install(EXPORT shardmesh-shared-targets NAMESPACE shardmesh:: DESTINATION ${package_dir})
+  install(FILES ${private_protobuf} TYPE LIB)
+endif()
 configure_package_config_file(cmake/shardmesh-config.cmake.in shardmesh-config.cmake
                               INSTALL_DESTINATION ${package_dir})
 write_basic_package_version_file(shardmesh-config-version.cmake COMPATIBILITY SameMinorVersion)

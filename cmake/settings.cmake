@@ -24,12 +24,16 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+# The public headers make their names visible, which must not stop those from being inlined.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
 
 set(warnings -Wall -Wextra -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 and 13 raise these inside std::string and std::vector on correct code.
   list(APPEND warnings -Wno-restrict -Wno-maybe-uninitialized -Wno-stringop-overflow
                        -Wno-array-bounds -Wno-nonnull)
+  # It takes a source file that a unity build includes for a header.
+  list(APPEND warnings -Wno-subobject-linkage)
   if(CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
     list(APPEND warnings -Wno-dangling-reference)
   endif()

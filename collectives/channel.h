@@ -2,6 +2,7 @@
 
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// While it lives, this thread's calls between processes have an order of their own. They match the
@@ -24,3 +25,4 @@ class Channel {
 const std::string& current_channel();
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 
 #include "shardmesh/collectives/store.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// How processes find each other. Under torchrun, mpirun and Slurm the defaults are enough.
@@ -48,6 +49,11 @@ struct JobOptions {
   /// Seconds that a peer, or the store, may be silent before it counts as lost. The default is
   /// `timeout`.
   std::optional<double> liveness;
+
+  /// An `MPI_Comm` of Open MPI whose ranks are this job, in place of MPI_COMM_WORLD. It gives the
+  /// rank and size. The library works on a duplicate, so the caller may go on using it, or free it.
+  std::optional<void*> mpi_communicator;
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

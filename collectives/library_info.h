@@ -2,6 +2,7 @@
 
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// What was found of a library that is loaded on first use.
@@ -23,3 +24,4 @@ std::string shared_memory_problem();
 std::string in_place_problem();
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -33,7 +33,7 @@ LinkMap::LinkMap(const Topology& topology, std::vector<Introduction> members, bo
   std::map<std::tuple<std::int32_t, std::int32_t, Text>, std::vector<std::int32_t>> shared_gpus;
   for (std::int32_t p = 0; p < std::ssize(members_); ++p) {
     const Introduction& member = members_[p];
-    const Whereabouts& at = member.whereabouts;
+    const Locality& at = member.locality;
     const Client& client = topology.clients[p];
     Classes& own = classes_.emplace_back(Classes{p, -1, -1, -1});
     if (at.obstacle.empty()) {
@@ -70,7 +70,7 @@ bool LinkMap::may_pool(std::int32_t a, std::int32_t b) const {
   if (!has_gpu(a) || !has_gpu(b)) return false;
   if (classes_[a].shared_gpu == classes_[b].shared_gpu) return true;
   return are_neighbours(a, b) && reaches(a, b) && reaches(b, a) &&
-         members_[a].whereabouts.gpu_container == members_[b].whereabouts.gpu_container;
+         members_[a].locality.gpu_container == members_[b].locality.gpu_container;
 }
 
 bool LinkMap::nccl_can_join(std::span<const std::int32_t> processes) const {
@@ -102,8 +102,8 @@ LinkKind LinkMap::host_link(std::int32_t a, std::int32_t b) const {
 }
 
 std::string LinkMap::why_apart(std::int32_t a, std::int32_t b) const {
-  const Whereabouts& first = members_[a].whereabouts;
-  const Whereabouts& second = members_[b].whereabouts;
+  const Locality& first = members_[a].locality;
+  const Locality& second = members_[b].locality;
   if (!first.obstacle.empty()) return first.obstacle;
   if (!second.obstacle.empty()) return "there, " + second.obstacle;
   if (members_[a].host != members_[b].host || first.kernel != second.kernel) {

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// Keys and values that all of a job's processes share. Each key has one writer. Keys are made of
@@ -36,3 +37,4 @@ class Store {
 std::shared_ptr<Store> make_directory_store(const std::string& directory);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

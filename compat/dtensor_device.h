@@ -17,6 +17,7 @@
 #include "shardmesh/device/worker.h"
 #include "shardmesh/sparse/sparse.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// Two kinds of caller's mistake in DTensorDevice::pack, under the names that TensorFlow gives
@@ -110,3 +111,4 @@ class DTensorDevice : public std::enable_shared_from_this<DTensorDevice> {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 
 #include "shardmesh/core/shape.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// The TPU core ids of meshes, and where cores lie in a torus that the user declares. It only
@@ -39,3 +40,4 @@ class TpuCores {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 
 #include "shardmesh/core/error.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// A fault in some tensors of a batch. A caller that has names for them can add those.
@@ -35,3 +36,4 @@ void for_tensor(std::size_t index, std::size_t count, Work work) {
 }
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 enum class DType : std::uint8_t {
@@ -64,3 +65,4 @@ void check_castable(std::string_view operation, DType from, DType to);
 using Fill = std::array<std::uint8_t, 16>;
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

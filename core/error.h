@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// The root of every exception that the library throws.
@@ -77,3 +78,4 @@ class Disagreement : public CommunicationError {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

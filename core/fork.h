@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <mutex>
 
+#pragma GCC visibility push(default)
 /// Locks that cannot hang a forked child, which has its parent's memory but only one of its
 /// threads.
 namespace shardmesh {
@@ -43,3 +44,4 @@ class LongMutex {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#pragma GCC visibility push(default)
 /// Input past these limits is refused before any work in proportion to it is done.
 namespace shardmesh::limits {
 
@@ -35,3 +36,4 @@ inline constexpr std::int64_t kValueBytes = std::int64_t{1} << 30;
 inline constexpr std::int64_t kTensorBytes = std::int64_t{1} << 60;
 
 }  // namespace shardmesh::limits
+#pragma GCC visibility pop

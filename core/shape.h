@@ -7,6 +7,7 @@
 
 #include "shardmesh/core/dtype.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// One integer per dimension: a shape, strides or an index.
@@ -56,3 +57,4 @@ Dims dense_strides(const Dims& shape);
 std::string to_string(const Dims& dims);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

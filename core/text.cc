@@ -1,5 +1,7 @@
 #include "shardmesh/core/text.h"
 
+#include <iconv.h>
+
 #include <algorithm>
 #include <array>
 #include <cctype>
@@ -89,6 +91,25 @@ bool is_utf8(std::string_view text) {
     text.remove_prefix(length);
   }
   return true;
+}
+
+std::string decode_text(std::string bytes) {
+  if (bytes.starts_with("\xef\xbb\xbf")) bytes.erase(0, 3);
+  if (!bytes.starts_with("\xff\xfe") && !bytes.starts_with("\xfe\xff")) return bytes;
+  std::string text(bytes.size() * 3 / 2, '\0');
+  char* from = bytes.data();
+  char* to = text.data();
+  std::size_t unread = bytes.size();
+  std::size_t room = text.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  iconv(converter, &from, &unread, &to, &room);
+  iconv_close(converter);
+  if (unread > 0) {
+    fail("Text: this UTF-16 has half a character at byte {}; save it as UTF-8",
+         from - bytes.data());
+  }
+  text.resize(text.size() - room);
+  return text;
 }
 
 std::optional<std::int64_t> parse_integer(std::string_view text) {

@@ -20,6 +20,10 @@ std::string list_some(const std::vector<std::string>& items);
 
 bool is_utf8(std::string_view text);
 
+/// A file's bytes as UTF-8, without their byte-order mark. Every reader of text calls it.
+/// Throws InvalidArgument for damaged UTF-16.
+std::string decode_text(std::string bytes);
+
 /// A whole string of decimal digits, with an optional minus sign, that fits in 64 bits.
 std::optional<std::int64_t> parse_integer(std::string_view text);
 

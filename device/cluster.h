@@ -10,6 +10,7 @@
 #include "shardmesh/mesh/mesh.h"
 #include "shardmesh/plan/placement.h"
 
+#pragma GCC visibility push(default)
 /// The processes and devices that meshes refer to. These are process-wide, and any thread may call
 /// them.
 namespace shardmesh {
@@ -76,3 +77,4 @@ Mesh create_mesh(const std::vector<MeshAxis>& axes, const MeshOptions& options =
 Topology current_topology(bool with_gpus);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -12,6 +12,7 @@
 #include "shardmesh/core/hash.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/device/exec/engine.h"
 #include "shardmesh/device/exec/request.h"
 #include "shardmesh/device/tensor/aliases.h"
 #include "shardmesh/device/views.h"
@@ -169,7 +170,7 @@ class Collective {
     const Layout layout(splits_, layout_.mesh(), partial_, layout_.type());
     const Request request{
         source_, {}, stacked_.value_or(layout), options.dtype.value_or(tensor_.dtype())};
-    const DTensor result = device.run(operation_, {&request, 1}, options)[0];
+    const DTensor result = Engine::of(device).run(operation_, {&request, 1}, options)[0];
     return stacked_ ? alias(result, tensor_.shape(), layout, drop_two_dims) : result;
   }
 

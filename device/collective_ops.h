@@ -7,6 +7,7 @@
 
 #include "shardmesh/device/device.h"
 
+#pragma GCC visibility push(default)
 /// Collectives over named mesh axes. Each works within the groups of devices that differ only on
 /// `axes`, in mesh order, takes uneven shards, and returns a new tensor. They are relayouts, so
 /// what Device says of streams, processes and errors holds for them.
@@ -49,3 +50,4 @@ void barrier(const Mesh& mesh, const Axes& axes = {}, Device& device = default_d
 void barrier();
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 
 #include "shardmesh/device/options.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 using Counters = std::vector<std::pair<std::string, std::int64_t>>;
@@ -15,3 +16,4 @@ using Counters = std::vector<std::pair<std::string, std::int64_t>>;
 Counters named_counters(const DeviceStats& stats);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

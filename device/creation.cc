@@ -4,6 +4,7 @@
 
 #include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fail.h"
+#include "shardmesh/device/exec/engine.h"
 #include "shardmesh/device/exec/queues.h"
 #include "shardmesh/device/exec/request.h"
 #include "shardmesh/device/exec/resources.h"
@@ -22,7 +23,7 @@ class Blank {
         const std::optional<Layout>& layout, const Streams& streams, Device& device)
       : operation_(operation),
         streams_(streams),
-        resources_(*device.resources()),
+        resources_(*Engine::of(device).resources()),
         tensor_(allocate(shape, dtype, layout, device)) {
     std::vector<std::size_t> neutral;
     for (std::size_t c = 0; c < tensor_.num_components(); ++c) {
@@ -64,7 +65,7 @@ class Blank {
       } else {
         append_boxes(tensor_, c, list);
       }
-      resources_.bytes_written += component.num_bytes();
+      resources_.count(&DeviceStats::bytes_written, component.num_bytes());
     }
     std::vector<Memory> memories;
     memories.reserve(boxes.size());
@@ -72,7 +73,7 @@ class Blank {
     // The buffers were allocated on these queues, so they need no ordering.
     const Queues queues(operation_, streams_, memories);
     for (const auto& [memory, list] : boxes) {
-      resources_.launches += generate(generator, list, memory, queues[memory]);
+      resources_.count(&DeviceStats::launches, generate(generator, list, memory, queues[memory]));
     }
     queues.mark();
   }

@@ -8,6 +8,7 @@
 #include "shardmesh/device/device.h"
 #include "shardmesh/device/number.h"
 
+#pragma GCC visibility push(default)
 /// Makes tensors shard by shard: no whole copy exists, and nothing is sent. With no layout, they
 /// go where this thread's DefaultScope says. Under a pending sum or product, the first device of
 /// each group holds the value and the others the identity. What Device says of streams and errors
@@ -60,3 +61,4 @@ DTensor empty(const Dims& shape, DType dtype);
 DTensor distribute(const Tensor& whole);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

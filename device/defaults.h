@@ -8,6 +8,7 @@
 
 #include "shardmesh/layout/layout.h"
 
+#pragma GCC visibility push(default)
 /// Where a new tensor goes when its call names no layout.
 namespace shardmesh {
 
@@ -35,3 +36,4 @@ Layout default_layout(std::string_view operation, std::int64_t rank,
 Layout replicated_on(const Mesh& mesh, std::int64_t rank);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

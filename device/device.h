@@ -4,7 +4,6 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <string_view>
 #include <vector>
 
 #include "shardmesh/device/options.h"
@@ -12,9 +11,9 @@
 
 namespace shardmesh {
 
-class PlanCache;
-struct Request;
-struct Resources;
+class Engine;
+
+#pragma GCC visibility push(default)
 
 struct DeviceOptions {
   /// For results and staging memory. The default is a CachingAllocator of the device's own.
@@ -87,19 +86,9 @@ class Device {
   /// Drops the cached plans, and gives cached memory back to the system.
   void empty_cache();
 
-  /// Plans, or finds the plan, and runs it; returns the results that it allocates. For the
-  /// operations that are built on a Device.
-  std::vector<DTensor> run(std::string_view operation, std::span<const Request> requests,
-                           const RelayoutOptions& options);
-  const std::shared_ptr<Resources>& resources() const { return resources_; }
-
  private:
-  /// `run`, where a request has a quantised end.
-  std::vector<DTensor> convert(std::string_view operation, std::span<const Request> given,
-                               const RelayoutOptions& options);
-
-  std::shared_ptr<Resources> resources_;
-  std::unique_ptr<PlanCache> plans_;
+  friend class Engine;
+  std::unique_ptr<Engine> engine_;
 };
 
 /// The Device behind the free functions. It lives until the process ends.
@@ -113,5 +102,7 @@ Plan plan(const View& view, const View& out, const PlanOptions& options = {},
 /// For a source of the shape and dtype of `out` that has not been made.
 Plan plan(const Layout& layout, const View& out, const PlanOptions& options = {},
           const std::vector<std::int32_t>& hosts = {});
+
+#pragma GCC visibility pop
 
 }  // namespace shardmesh

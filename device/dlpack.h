@@ -4,6 +4,7 @@
 
 #include "shardmesh/device/tensor.h"
 
+#pragma GCC visibility push(default)
 /// DLPack 1.1. The pointers here are its `DLManagedTensor` or `DLManagedTensorVersioned`; the
 /// library declares their layout itself, since distributions' headers predate the second.
 namespace shardmesh::dlpack {
@@ -28,3 +29,4 @@ void* to_managed(const Tensor& tensor, Abi abi, bool is_copy = false);
 void release(void* managed, Abi abi);
 
 }  // namespace shardmesh::dlpack
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include "shardmesh/device/tensor.h"
 #include "shardmesh/layout/layout.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// All of a DTensor but its addresses. Tensors of one form share their compiled plans.
@@ -84,3 +85,4 @@ DTensor assemble(const Dims& shape, DType dtype, const Layout& layout,
                  const std::vector<std::pair<std::int64_t, std::int32_t>>& places);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -16,7 +16,7 @@
 namespace shardmesh {
 namespace {
 
-constexpr std::string_view kOperation = "Halo";
+constexpr std::string_view kHalo = "Halo";
 
 /// Runs from the indices of one dimension to those of its pieces with their rims, end to end.
 struct Line {
@@ -33,7 +33,7 @@ void add_rim(Range wanted, std::int64_t to, std::int64_t size, bool periodic, Re
     const std::int64_t from = (at % size + size) % size;
     const std::int64_t count = std::min(taken.stop - at, size - from);
     if (std::ssize(out) == limits::kViewBoxes) {
-      fail("{}: a rim of width {} wraps around a dimension of size {} too often", kOperation,
+      fail("{}: a rim of width {} wraps around a dimension of size {} too often", kHalo,
            wanted.size(), size);
     }
     out.push_back(Region::run(from, to + at - wanted.start, count));
@@ -46,7 +46,7 @@ Line trace(const Layout& layout, std::int64_t dim, std::int64_t size, std::int64
   const Split& split = layout.split(dim);
   const Partition partition(layout.mesh(), split, size);
   if (width < 0 || width > limits::kTensorBytes / partition.num_pieces()) {
-    fail("{}: dimension {} has width {}; give the elements of its rim, 0 or more", kOperation, dim,
+    fail("{}: dimension {} has width {}; give the elements of its rim, 0 or more", kHalo, dim,
          width);
   }
   Line line;
@@ -59,7 +59,7 @@ Line trace(const Layout& layout, std::int64_t dim, std::int64_t size, std::int64
           "{}: layout {} gives a device {} ranges of dimension {}, but a rim surrounds one; use a "
           "plain "
           "split there, or the width 0",
-          kOperation, layout.summary(), ranges.size(), dim);
+          kHalo, layout.summary(), ranges.size(), dim);
     }
     held = ranges.empty() ? Range{held.stop, held.stop} : ranges[0];
     add_rim({held.start - width, held.start}, line.total, size, periodic, rims[0]);
@@ -83,12 +83,12 @@ struct Halo::Geometry {
   Geometry(const Dims& shape, DType dtype, const Layout& layout, const Dims& widths,
            const std::vector<bool>& periodic)
       : shape(shape), layout(layout), widths(widths) {
-    check_shape(kOperation, shape, dtype);
-    layout.check_shape(kOperation, shape);
-    Session::current()->bind(kOperation, layout.mesh());
+    check_shape(kHalo, shape, dtype);
+    layout.check_shape(kHalo, shape);
+    Session::current()->bind(kHalo, layout.mesh());
     if (widths.size() != shape.size() || (!periodic.empty() && periodic.size() != shape.size())) {
       fail("{}: shape {} has {} widths and {} entries of periodic; give one for each dimension",
-           kOperation, to_string(shape), widths.size(), periodic.size());
+           kHalo, to_string(shape), widths.size(), periodic.size());
     }
     std::vector<Split> splits = layout.splits();
     for (std::int64_t d = 0; d < std::ssize(shape); ++d) {
@@ -97,7 +97,7 @@ struct Halo::Geometry {
       padded_shape.push_back(line.total);
       if (!layout.split(d).axes.empty()) splits[d] = {.axes = splits[d].axes, .sizes = line.sizes};
     }
-    check_shape(kOperation, padded_shape, dtype);
+    check_shape(kHalo, padded_shape, dtype);
     padded_layout = Layout(std::move(splits), layout.mesh(), layout.partial(), layout.type());
   }
 

@@ -4,6 +4,7 @@
 
 #include "shardmesh/device/transfer.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// A tensor whose components each have a *rim*: a copy of the elements around them, as a stencil
@@ -37,3 +38,4 @@ class Halo {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

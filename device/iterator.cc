@@ -6,13 +6,13 @@
 namespace shardmesh {
 namespace {
 
-constexpr std::string_view kOperation = "DistributedIterator";
+constexpr std::string_view kIterator = "DistributedIterator";
 
 /// For each GPU of the mesh, a stream that no other operation uses: the default stream's side queue
 /// carries large relayouts, so this is the side queue of that.
 Streams copy_streams(const Mesh& mesh) {
   const auto session = Session::current();
-  const auto bound = session->bind(kOperation, mesh);
+  const auto bound = session->bind(kIterator, mesh);
   Streams streams;
   for (const std::int64_t position : bound->positions) {
     const Memory memory = session->memory_of(bound->placement[position].rank);
@@ -26,7 +26,7 @@ Streams copy_streams(const Mesh& mesh) {
 
 void check_count(std::size_t elements, std::size_t layouts) {
   if (elements != layouts) {
-    fail("{}: a batch has {} elements, but there are {} layouts; give one for each", kOperation,
+    fail("{}: a batch has {} elements, but there are {} layouts; give one for each", kIterator,
          elements, layouts);
   }
 }
@@ -35,7 +35,7 @@ void check_count(std::size_t elements, std::size_t layouts) {
 
 DistributedIterator::DistributedIterator(Source source, std::int64_t prefetch, Device& device)
     : source_(std::move(source)), prefetch_(prefetch), device_(device) {
-  if (prefetch < 0) fail("{}: prefetch is {}; give 0 or more batches", kOperation, prefetch);
+  if (prefetch < 0) fail("{}: prefetch is {}; give 0 or more batches", kIterator, prefetch);
 }
 
 void DistributedIterator::set_element_layouts(std::vector<Layout> layouts) {
@@ -54,8 +54,8 @@ Worker::Future DistributedIterator::start_copy(const std::vector<Element>& eleme
     const auto* lazy = std::get_if<LazyArray>(&element);
     const Dims& shape = lazy != nullptr ? lazy->shape : std::get<Tensor>(element).shape();
     const Layout layout =
-        layouts_ ? (*layouts_)[parts.size()] : default_layout(kOperation, std::ssize(shape));
-    layout.check_shape(kOperation, shape);
+        layouts_ ? (*layouts_)[parts.size()] : default_layout(kIterator, std::ssize(shape));
+    layout.check_shape(kIterator, shape);
     if (lazy != nullptr) {
       parts.emplace_back(from_callback(lazy->read, shape, lazy->dtype, layout,
                                        copy_streams(layout.mesh()), device_));

@@ -12,6 +12,7 @@
 #include "shardmesh/device/creation.h"
 #include "shardmesh/device/worker.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// Turns batches of whole arrays, which every process can read, into DTensors. It reads only the
@@ -62,3 +63,4 @@ class DistributedIterator {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

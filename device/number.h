@@ -9,6 +9,7 @@
 
 #include "shardmesh/core/dtype.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// One number of any kind, kept exactly. An immutable value, safe to share between threads.
@@ -42,3 +43,4 @@ class Number {
 bool holds(DType dtype, Number::Integer value);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

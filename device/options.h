@@ -9,6 +9,7 @@
 #include "shardmesh/plan/plan.h"
 #include "shardmesh/runtime/caching_allocator.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// The streams that GPU work is queued on: none for the default stream, one, or one for each
@@ -47,3 +48,4 @@ struct DeviceStats {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -10,17 +10,17 @@
 namespace shardmesh {
 namespace {
 
-constexpr std::string_view kOperation = "plan";
+constexpr std::string_view kPlan = "plan";
 
 BoundEnd::Tensor describe(const Dims& shape, DType dtype, const Layout& layout) {
-  layout.check_shape(kOperation, shape);
+  layout.check_shape(kPlan, shape);
   const bool gpu = DeviceName{.type = layout.mesh().device_type()}.has_type("GPU");
   return {shape, {dtype, layout, Placement::bind(layout.mesh(), current_topology(gpu))}};
 }
 
 BoundEnd describe(const View& view) {
   if (!view.quantized().empty())
-    fail("{}: it takes no quantised tensor; plan its codes and its scales", kOperation);
+    fail("{}: it takes no quantised tensor; plan its codes and its scales", kPlan);
   BoundEnd end{.mosaic = view.mosaic().get()};
   for (const DTensor& t : view.tensors())
     end.tensors.push_back(describe(t.shape(), t.dtype(), t.layout()));
@@ -35,7 +35,7 @@ Plan plan_between(BoundEnd from, BoundEnd to, const PlanOptions& options,
   }
   if (!hosts.empty()) spread_over_hosts(placements, hosts);
   std::vector<Move> moves;
-  for (Leg& leg : legs_between(kOperation, std::move(from), std::move(to)))
+  for (Leg& leg : legs_between(kPlan, std::move(from), std::move(to)))
     moves.push_back(std::move(leg.move));
   return Plan(moves, options);
 }
@@ -45,14 +45,14 @@ Plan plan_between(BoundEnd from, BoundEnd to, const PlanOptions& options,
 Plan plan(const View& view, const Layout& layout, const PlanOptions& options,
           const std::vector<std::int32_t>& hosts) {
   const End source(view);
-  const Layout target = requests_for_layouts(kOperation, {&source, 1}, {&layout, 1}, {})[0].layout;
+  const Layout target = requests_for_layouts(kPlan, {&source, 1}, {&layout, 1}, {})[0].layout;
   return plan_between(describe(view), {{describe(view.shape(), view.dtype(), target)}}, options,
                       hosts);
 }
 
 Plan plan(const View& view, const View& out, const PlanOptions& options,
           const std::vector<std::int32_t>& hosts) {
-  check_same_shape(kOperation, view, out);
+  check_same_shape(kPlan, view, out);
   return plan_between(describe(view), describe(out), options, hosts);
 }
 

@@ -11,6 +11,7 @@
 #include "shardmesh/device/device.h"
 #include "shardmesh/quantize/format.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// A tensor that is stored as narrow codes, and a scale for each block of them. A value is its code
@@ -75,3 +76,4 @@ std::vector<PlainOrQuantized> relayout_as_stored(std::span<const View> sources,
                                                  Device& device = default_device());
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

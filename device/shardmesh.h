@@ -4,6 +4,7 @@
 // documents them.
 
 #include "shardmesh/core/error.h"
+#include "shardmesh/core/version.h"
 #include "shardmesh/device/cluster.h"
 #include "shardmesh/device/collective_ops.h"
 #include "shardmesh/device/creation.h"
@@ -14,6 +15,7 @@
 #include "shardmesh/device/transfer.h"
 #include "shardmesh/device/views.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 inline DTensor empty(const Dims& shape, DType dtype, const Layout& layout,
@@ -70,3 +72,4 @@ inline Tensor gather(const View& view) { return default_device().gather(view); }
 inline void synchronize() { Device::synchronize(); }
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -12,6 +12,8 @@ namespace shardmesh {
 
 class Buffer;
 
+#pragma GCC visibility push(default)
+
 enum class Mutability : std::uint8_t {
   kWritable,
   kFrozen,    ///< Its owner treats it as constant, as JAX does, though the pages can be written.
@@ -70,5 +72,7 @@ class Tensor {
   TensorForm form_;
   std::int32_t device_index_;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace shardmesh

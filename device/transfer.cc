@@ -5,6 +5,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/exec/borrowed.h"
 #include "shardmesh/device/exec/bound_conversion.h"
+#include "shardmesh/device/exec/engine.h"
 #include "shardmesh/device/exec/own_gpus.h"
 #include "shardmesh/device/exec/run.h"
 #include "shardmesh/runtime/buffer.h"
@@ -12,7 +13,7 @@
 namespace shardmesh {
 namespace {
 
-constexpr std::string_view kOperation = "Transfer";
+constexpr std::string_view kTransfer = "Transfer";
 
 }  // namespace
 
@@ -47,8 +48,8 @@ Transfer::Transfer(Device& device, std::vector<View> sources, std::vector<View> 
   State& s = *state_;
   s.sources = std::move(sources);
   s.destinations = std::move(destinations);
-  s.resources = device.resources();
-  s.requests = requests_for_destinations(kOperation, ends_of(s.sources), ends_of(s.destinations),
+  s.resources = Engine::of(device).resources();
+  s.requests = requests_for_destinations(kTransfer, ends_of(s.sources), ends_of(s.destinations),
                                          std::nullopt);
   const auto add_tethers = [&](const DTensor& tensor) {
     for (const DTensor::Storage& storage : tensor.storage()) {
@@ -66,14 +67,14 @@ Transfer::Transfer(Device& device, std::vector<View> sources, std::vector<View> 
   Buffer::collect();
   if (has_quantized(requests)) {
     const QuantizedBatch& batch = s.batch.emplace(requests);
-    Conversion& conversion = s.conversion.emplace(session, std::string(kOperation), batch, all);
+    Conversion& conversion = s.conversion.emplace(session, std::string(kTransfer), batch, all);
     s.bound.emplace(conversion, &conversion, batch, *s.resources,
-                    Queues(kOperation, {}, conversion.memories()));
+                    Queues(kTransfer, {}, conversion.memories()));
     return;
   }
-  s.executable = std::make_unique<Executable>(session, std::string(kOperation), requests, all);
+  s.executable = std::make_unique<Executable>(session, std::string(kTransfer), requests, all);
   s.executable->or_fail([&] {
-    const Queues queues(kOperation, {}, s.executable->memories());
+    const Queues queues(kTransfer, {}, s.executable->memories());
     std::vector<DTensor> results;
     s.binding.emplace(*s.executable, requests, *s.resources, queues, results);
     s.executable->compile(*s.binding);
@@ -88,7 +89,7 @@ void Transfer::run(const Streams& streams) {
   State& s = *state_;
   const std::vector<Memory>& memories =
       s.conversion ? s.conversion->memories() : s.executable->memories();
-  Queues queues(kOperation, streams, memories);
+  Queues queues(kTransfer, streams, memories);
   const std::lock_guard lock(s.mutex);
   const bool capturing = queues.capturing();
   if (capturing && (!s.queues || queues.gpus().size() != memories.size())) {

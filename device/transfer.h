@@ -6,6 +6,7 @@
 
 #include "shardmesh/device/device.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// A batch of relayouts into existing tensors, planned and bound once, to be run many times. It
@@ -44,3 +45,4 @@ class Transfer {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -9,6 +9,9 @@
 namespace shardmesh {
 
 class Mosaic;
+
+#pragma GCC visibility push(default)
+
 class Quantized;
 
 /// Elements of some DTensors, and constants, arranged as one array; `views.h` makes them. Nothing
@@ -45,5 +48,7 @@ class View {
   std::shared_ptr<const Mosaic> mosaic_;
   bool is_one_quantized_ = false;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace shardmesh

@@ -9,6 +9,7 @@
 #include "shardmesh/device/number.h"
 #include "shardmesh/device/view.h"
 
+#pragma GCC visibility push(default)
 /// Other ways to see the memory of DTensors. They copy and send nothing, and serve as sources or as
 /// destinations. They follow NumPy, so negative dimensions and indices count from the end. They
 /// throw InvalidArgument.
@@ -56,3 +57,4 @@ View roll(const View& view, std::int64_t shift, std::optional<std::int64_t> dim 
 View flip(const View& view, std::optional<std::int64_t> dim = {});
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

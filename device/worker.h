@@ -8,6 +8,7 @@
 
 #include "shardmesh/device/dtensor.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// Runs tasks in order on a thread of its own. Destroying it does not wait: queued tasks still run,
@@ -68,3 +69,4 @@ class Worker {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

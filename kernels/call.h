@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#pragma GCC visibility push(default)
 /// A compiled kernel and one launch of it, as jaxlib's Triton module describes them. These are
 /// plain values: nothing is compiled or checked until a launch.
 namespace shardmesh::kernels {
@@ -116,3 +117,4 @@ void for_each_candidate(const AnyCall& call, Visit visit) {
 }
 
 }  // namespace shardmesh::kernels
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 
 #include "shardmesh/kernels/call.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh::kernels {
 
 /// The most bytes in a serialised call, once inflated.
@@ -29,3 +30,4 @@ NamedCall from_opaque(std::string_view opaque);
 std::string get_serialized_metadata(std::string_view opaque);
 
 }  // namespace shardmesh::kernels
+#pragma GCC visibility pop

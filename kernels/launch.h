@@ -6,6 +6,7 @@
 #include "shardmesh/kernels/call.h"
 #include "shardmesh/runtime/memory.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh::kernels {
 
 /// GPU memory that the caller keeps alive, and orders on the stream.
@@ -38,3 +39,4 @@ RuntimeStats kernel_runtime_stats();
 void dispose_shared_kernel_runtime();
 
 }  // namespace shardmesh::kernels
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 #include "shardmesh/device/device.h"
 #include "shardmesh/kernels/rule.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// One device's outputs from its inputs, which it must not change. On a GPU it calls `lend_to` on
@@ -35,3 +36,4 @@ std::vector<DTensor> map_weighed_shards(const WeighingFunction& function,
                                         Device& device = default_device());
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

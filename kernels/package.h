@@ -45,6 +45,8 @@ struct CallOptions {
 
 struct PackageContent;
 
+#pragma GCC visibility push(default)
+
 /// A kernel and its contract, read and verified. Loading touches no GPU. Immutable, cheap to copy,
 /// and safe to share between threads. Anything wrong with a package or a call is an
 /// InvalidArgument, thrown before any GPU work.
@@ -88,5 +90,7 @@ void write_digest(const std::filesystem::path& folder, std::optional<std::int64_
 
 /// Throws the InvalidArgument that says why such a package cannot run.
 [[noreturn]] void refuse_webgpu(std::string_view origin);
+
+#pragma GCC visibility pop
 
 }  // namespace shardmesh::kernels

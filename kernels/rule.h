@@ -9,6 +9,7 @@
 
 #include "shardmesh/core/shape.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh::kernels {
 
 /// What splitting a named dimension does to a function's results.
@@ -88,3 +89,4 @@ class Rule {
 };
 
 }  // namespace shardmesh::kernels
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 #include "shardmesh/core/shape.h"
 #include "shardmesh/device/dtensor.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh::kernels {
 
 /// What one device holds of one tensor, without its address.
@@ -37,3 +38,4 @@ struct Shard {
 };
 
 }  // namespace shardmesh::kernels
+#pragma GCC visibility pop

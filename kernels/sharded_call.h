@@ -10,6 +10,7 @@
 #include "shardmesh/kernels/call.h"
 #include "shardmesh/kernels/shard.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh::kernels {
 
 /// A kernel call for each local device, launched on that device's components of some DTensors.
@@ -38,3 +39,4 @@ class ShardedCall {
 };
 
 }  // namespace shardmesh::kernels
+#pragma GCC visibility pop

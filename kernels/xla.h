@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#pragma GCC visibility push(default)
 /// The entry points through which XLA runs a kernel call. Both take the compressed form of the
 /// call, and buffers in the order operands, then results.
 namespace shardmesh::kernels {
@@ -20,3 +21,4 @@ struct XlaHandlers {
 XlaHandlers xla_handlers();
 
 }  // namespace shardmesh::kernels
+#pragma GCC visibility pop

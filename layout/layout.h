@@ -12,6 +12,7 @@
 #include "shardmesh/layout/split.h"
 #include "shardmesh/mesh/mesh.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// The numbers are those of TensorFlow's Python enum, which differ from the wire's.
@@ -111,6 +112,7 @@ class Layout {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop
 
 template <>
 struct std::hash<shardmesh::Layout> {

@@ -9,6 +9,7 @@
 
 #include "shardmesh/core/shape.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// How a dimension's blocks are dealt to the pieces. The sizes are those of 10 on a 2x2 mesh.
@@ -70,3 +71,4 @@ Split split_from_spec(std::string_view spec);
 std::string_view spec_of(const Split& split);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

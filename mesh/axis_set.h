@@ -5,6 +5,7 @@
 
 #include "shardmesh/mesh/mesh.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// Some of a mesh's axes, numbered together in row-major order. A value; threads may read one.
@@ -35,3 +36,4 @@ class AxisSet {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

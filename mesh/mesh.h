@@ -10,6 +10,7 @@
 
 #include "shardmesh/core/shape.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 struct MeshAxis {
@@ -118,6 +119,7 @@ class Mesh {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop
 
 template <>
 struct std::hash<shardmesh::Mesh> {

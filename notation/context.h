@@ -8,6 +8,7 @@
 #include "shardmesh/core/shape.h"
 #include "shardmesh/mesh/mesh.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// PyTorch's `fully_shard` and `distribute_tensor` may place different data under the same
@@ -56,3 +57,4 @@ struct Stated {
 Dims device_numbers(const Mesh& mesh);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -13,7 +13,7 @@
 namespace shardmesh {
 namespace {
 
-constexpr std::string_view kSystem = "HloSharding";
+constexpr std::string_view kHlo = "HloSharding";
 
 Dims counting(std::int64_t n) {
   Dims values(n);
@@ -172,7 +172,7 @@ Dims numbers_of(const Mesh& mesh, Numbering numbering) {
 Dims tile_indices(const Tiles& tiles, const Mesh& mesh, Numbering numbering) {
   if (std::ssize(tiles.devices) != mesh.size()) {
     fail("{}: the tiles have {} devices, but mesh {} has {}; give a mesh of that size, or none",
-         kSystem, tiles.devices.size(), mesh.summary(), mesh.size());
+         kHlo, tiles.devices.size(), mesh.summary(), mesh.size());
   }
   std::unordered_map<std::int64_t, std::int64_t> index_of;
   for (std::int64_t i = 0; i < mesh.size(); ++i) index_of[tiles.devices[i]] = i;
@@ -180,7 +180,7 @@ Dims tile_indices(const Tiles& tiles, const Mesh& mesh, Numbering numbering) {
   for (std::int64_t& number : indices) {
     const auto found = index_of.find(number);
     if (found == index_of.end()) {
-      fail("{}: device {} of mesh {} has no tile; list each device once", kSystem, number,
+      fail("{}: device {} of mesh {} has no tile; list each device once", kHlo, number,
            mesh.summary());
     }
     number = found->second;
@@ -209,7 +209,7 @@ std::vector<std::string> axes_along(const Mesh& mesh, Coordinate coordinate) {
     fail(
         "{}: the tiles do not follow whole axes of mesh {} in its device order; leave the mesh out "
         "to get one that fits",
-        kSystem, mesh.summary());
+        kHlo, mesh.summary());
   }
   return names;
 }
@@ -231,7 +231,7 @@ Layout tiled_layout(const Tiles& tiles, const NotationContext& context) {
       partial.axes.insert(partial.axes.end(), axes.begin(), axes.end());
     }
   }
-  return foreign::xla_layout(kSystem, std::move(splits), mesh, std::move(partial), context);
+  return foreign::xla_layout(kHlo, std::move(splits), mesh, std::move(partial), context);
 }
 
 Layout maximal_layout(std::int64_t device, const NotationContext& context) {
@@ -242,7 +242,7 @@ Layout maximal_layout(std::int64_t device, const NotationContext& context) {
         numbers_of(mesh, mesh.is_single_device() ? Numbering::kDevices : context.numbering);
     const auto found = std::find(numbers.begin(), numbers.end(), device);
     name = found == numbers.end() ? "" : mesh.device_at(found - numbers.begin());
-    if (name.empty()) fail("{}: mesh {} names no device {}", kSystem, mesh.summary(), device);
+    if (name.empty()) fail("{}: mesh {} names no device {}", kHlo, mesh.summary(), device);
   }
   return Layout::on_single_device(Mesh::on_single_device(name));
 }
@@ -260,8 +260,8 @@ Layout read_sharding(Scanner& in, const NotationContext& context) {
                 : "expected devices=, replicated, maximal or unreduced; no other kind says what "
                   "each device holds");
   }
-  const Mesh& mesh = foreign::need_mesh(kSystem, context);
-  return {std::vector<Split>(foreign::rank_of(kSystem, 0, context)), mesh,
+  const Mesh& mesh = foreign::need_mesh(kHlo, context);
+  return {std::vector<Split>(foreign::rank_of(kHlo, 0, context)), mesh,
           unreduced ? Partial{.axes = mesh.dim_names()} : Partial{}};
 }
 
@@ -272,7 +272,7 @@ std::string to_hlo(const Layout& layout, const NotationContext& context) {
   if (layout.is_single_device()) {
     return fmt::format("{{maximal device={}}}", device_numbers(mesh)[0]);
   }
-  foreign::check_xla(kSystem, layout, context);
+  foreign::check_xla(kHlo, layout, context);
   Iota iota{.dims = mesh.shape()};
   const auto take = [&](const std::vector<std::string>& axes) {
     std::int64_t size = 1;
@@ -287,7 +287,7 @@ std::string to_hlo(const Layout& layout, const NotationContext& context) {
   Dims shape;
   for (const Split& split : layout.splits()) {
     if (split.wildcard != Wildcard::kNone) {
-      foreign::refuse(kSystem, layout, "it has no wildcards; name an axis or leave it unsharded");
+      foreign::refuse(kHlo, layout, "it has no wildcards; name an axis or leave it unsharded");
     }
     shape.push_back(take(split.axes));
   }
@@ -319,7 +319,7 @@ std::string to_hlo(const Layout& layout, const NotationContext& context) {
 }
 
 Layout parse_hlo(std::string_view text, const NotationContext& context) {
-  Scanner in(kSystem, text);
+  Scanner in(kHlo, text);
   // As an attribute: sharding={...} in HLO, and mhlo.sharding = "{...}" in MLIR.
   if (!literal::read_dotted(in).empty()) literal::expect(in, "=");
   const bool quoted = in.accept("\"");

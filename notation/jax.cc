@@ -9,13 +9,13 @@
 namespace shardmesh {
 namespace {
 
-constexpr std::string_view kSystem = "JAX";
+constexpr std::string_view kJax = "JAX";
 
 void check_even(const Layout& layout, const NotationContext& context) {
   for (std::int64_t d = 0; d < layout.rank(); ++d) {
     const auto size = foreign::known_size(layout.split(d), d, context);
     if (!size || *size % layout.num_shards(d) == 0) continue;
-    foreign::refuse(kSystem, layout,
+    foreign::refuse(kJax, layout,
                     fmt::format("its shards are all equal, but {} does not divide dimension {} of "
                                 "size {}; pad the dimension or leave it unsharded",
                                 layout.num_shards(d), d, *size));
@@ -114,7 +114,7 @@ Mesh read_jax_mesh(Scanner& in) {
 
 PartitionSpec to_jax(const Layout& layout, const NotationContext& context) {
   // The rules agree on every size that JAX accepts, so there is nothing to note.
-  foreign::check_xla(kSystem, layout, {.shape = context.shape});
+  foreign::check_xla(kJax, layout, {.shape = context.shape});
   check_even(layout, context);
   PartitionSpec spec{.unreduced = layout.partial().axes};
   for (const Split& split : layout.splits()) {
@@ -124,11 +124,11 @@ PartitionSpec to_jax(const Layout& layout, const NotationContext& context) {
 }
 
 Layout from_jax(const PartitionSpec& spec, const NotationContext& context) {
-  const Mesh& mesh = foreign::need_mesh(kSystem, context);
+  const Mesh& mesh = foreign::need_mesh(kJax, context);
   std::vector<Split> splits = spec.dims;
-  splits.resize(foreign::rank_of(kSystem, std::ssize(splits), context));
+  splits.resize(foreign::rank_of(kJax, std::ssize(splits), context));
   Layout layout(std::move(splits), mesh, {.axes = spec.unreduced});
-  foreign::check_tiled(kSystem, layout, context);
+  foreign::check_tiled(kJax, layout, context);
   check_even(layout, context);
   return layout;
 }
@@ -149,7 +149,7 @@ std::string to_string(const PartitionSpec& spec) {
 }
 
 Layout parse_jax(std::string_view text, const NotationContext& context) {
-  Scanner in(kSystem, text);
+  Scanner in(kJax, text);
   NotationContext own = context;
   PartitionSpec spec;
   if (Scanner named = in; literal::read_dotted(named) == "NamedSharding") {
@@ -163,14 +163,14 @@ Layout parse_jax(std::string_view text, const NotationContext& context) {
     while (in.accept_spaced(",")) literal::skip_value(in);
     literal::expect(in, ")");
   } else {
-    spec = read_spec(in, foreign::need_mesh(kSystem, context));
+    spec = read_spec(in, foreign::need_mesh(kJax, context));
   }
   in.expect_end();
   return from_jax(spec, own);
 }
 
 Mesh parse_jax_mesh(std::string_view text) {
-  Scanner in(kSystem, text);
+  Scanner in(kJax, text);
   Mesh mesh = read_jax_mesh(in);
   in.expect_end();
   return mesh;

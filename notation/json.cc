@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
-#include <set>
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
@@ -16,162 +14,109 @@
 namespace shardmesh {
 namespace {
 
-using Json = nlohmann::json;
-
-constexpr std::string_view kSystem = "JSON";
+constexpr std::string_view kJson = "JSON";
 constexpr std::array<std::string_view, 4> kTypes = {"empty", "static", "single_device", "parted"};
 constexpr std::array<std::string_view, 3> kWildcards = {"none", "any", "match"};
 
-Json read_document(std::string_view text) {
-  constexpr int kDeepest = 8;
-  constexpr int kMostParts = 4096;  // Keys and brackets.
-  const Scanner in(kSystem, text);
-  std::vector<std::set<std::string>> keys;
-  // Only lists of devices and sizes are long: five of them, at most.
-  std::int64_t parts = 0;
-  std::int64_t values = 0;
-  std::int64_t in_list = 0;
-  const auto watch = [&](int depth, Json::parse_event_t event, const Json& value) {
-    const bool is_value = event == Json::parse_event_t::value;
-    in_list = is_value ? in_list + 1 : 0;
-    ++(is_value ? values : parts);
-    if (parts > kMostParts || in_list > limits::kDevices || values > 6 * limits::kDevices) {
-      fail("{}: the text has more entries than any layout", kSystem);
-    }
-    if (depth > kDeepest) fail("{}: the text is nested more deeply than any layout", kSystem);
-    if (event == Json::parse_event_t::object_start) keys.emplace_back();
-    if (event == Json::parse_event_t::object_end) keys.pop_back();
-    if (event == Json::parse_event_t::key && !keys.back().insert(value.get<std::string>()).second) {
-      fail("{}: {} is given twice; keep one", kSystem, quote(value.get<std::string>()));
-    }
-    return true;
-  };
+// Only the lists of devices, sizes and ranges are long.
+constexpr JsonFormat kLayoutJson = {.comments = true,
+                                    .depth = 8,
+                                    .most_values = 6 * limits::kDevices,
+                                    .wrong_kind = "{where} must be {wanted}",
+                                    .missing = "{where}: it has no {wanted}; add it",
+                                    .too_deep = "the text is nested more deeply than any layout",
+                                    .too_large = "the text has more entries than any layout"};
+
+JsonDocument read_document(std::string_view text) {
+  const Scanner in(kJson, text);
   try {
-    return Json::parse(without_trailing_commas(std::string(text)), watch, true,
-                       /*ignore_comments=*/true);
-  } catch (const Json::parse_error& error) {
-    in.fail_at(std::min(error.byte - 1, text.size()), json_fault(error.what()));
-  } catch (const Json::out_of_range&) {
-    fail("{}: a number is too large", kSystem);
+    return JsonDocument(without_trailing_commas(std::string(text)), std::string(kJson),
+                        kLayoutJson);
+  } catch (const ParseError& error) {
+    in.fail_at(std::min(error.offset(), text.size()), error.cause());
   }
 }
 
-/// A value, and where in the document it is.
-class Node {
- public:
-  Node(const Json& value, std::string path) : value_(value), path_(std::move(path)) {}
+void read(const JsonValue& value, std::string& out) { out = value.string(); }
+void read(const JsonValue& value, bool& out) { out = value.flag(); }
+void read(const JsonValue& value, std::int64_t& out) { out = value.count(); }
 
-  const Json& value() const { return value_; }
-  bool has(const char* key) const { return value_.contains(key) && !value_[key].is_null(); }
-
-  Node operator[](const char* key) const {
-    if (!has(key)) fail("{}: {} has no '{}'; add it", kSystem, path_, key);
-    return {value_[key], path_ + '.' + key};
-  }
-
-  void allow(const std::vector<std::string>& keys) const {
-    need(value_.is_object(), "an object");
-    for (auto item = value_.begin(); item != value_.end(); ++item) {
-      if (std::count(keys.begin(), keys.end(), item.key()) > 0) continue;
-      const std::optional<std::string> meant = closest(item.key(), keys);
-      fail("{}: {} has the unknown key {}; {}", kSystem, path_, quote(item.key()),
-           meant ? fmt::format("did you mean '{}'?", *meant)
-                 : fmt::format("use {}", fmt::join(keys, ", ")));
-    }
-  }
-
-  void read(std::string& out) const {
-    need(value_.is_string(), "a string");
-    out = value_.get<std::string>();
-  }
-  void read(bool& out) const {
-    need(value_.is_boolean(), "true or false");
-    out = value_.get<bool>();
-  }
-  void read(std::int64_t& out) const {
-    need(value_.is_number_unsigned() && value_.get<std::uint64_t>() <= INT64_MAX,
-         "a whole number below 2^63");
-    out = value_.get<std::int64_t>();
-  }
-  void read(MeshAxis& out) const {
-    allow({"name", "size"});
-    (*this)["name"].read(out.name);
-    (*this)["size"].read(out.size);
-  }
-  void read(Range& out) const {
-    need(value_.is_array() && value_.size() == 2, "a list of a start and a stop");
-    Node(value_[0], path_ + "[0]").read(out.start);
-    Node(value_[1], path_ + "[1]").read(out.stop);
-  }
-  void read(Split& out) const;
-  template <class T>
-  void read(std::vector<T>& out) const {
-    need(value_.is_array(), "a list");
-    out.resize(value_.size());
-    for (std::size_t i = 0; i < out.size(); ++i) {
-      Node(value_[i], fmt::format("{}[{}]", path_, i)).read(out[i]);
-    }
-  }
-
-  template <class T>
-  void read_if(const char* key, T& out) const {
-    if (has(key)) (*this)[key].read(out);
-  }
-  std::string text_or(const char* key, std::string fallback) const {
-    read_if(key, fallback);
-    return fallback;
-  }
-
- private:
-  void need(bool holds, std::string_view kind) const {
-    if (!holds) fail("{}: {} must be {}", kSystem, path_, kind);
-  }
-
-  const Json& value_;
-  std::string path_;
-};
-
-void Node::read(Split& out) const {
-  if (value_.is_null()) return;
-  if (value_.is_string()) return read(out.axes.emplace_back());
-  if (value_.is_array()) return read(out.axes);
-  allow({"axes", "rule", "sizes", "block", "segments", "repeat", "ranges", "wildcard"});
-  read_if("axes", out.axes);
-  read_if("sizes", out.sizes);
-  has("block") && value_["block"].is_array() ? read_if("block", out.blocks)
-                                             : read_if("block", out.block);
-  read_if("ranges", out.ranges);
-  read_if("segments", out.segments);
-  read_if("repeat", out.repeat);
-  out.rule = parse_split_rule(text_or("rule", "nested"));
-  out.wildcard = static_cast<Wildcard>(choose("wildcard", text_or("wildcard", "none"), kWildcards));
+void read(const JsonValue& value, MeshAxis& out) {
+  value.allow({"name", "size"});
+  out = {value["name"].text(), value["size"].count()};
 }
 
-Mesh mesh_of(const Node& node) {
-  if (node.value().is_string()) return Mesh::parse(node.value().get<std::string>());
+void read(const JsonValue& value, Range& out) {
+  value.need(value.kind() == JsonValue::Kind::kArray && value.items().size() == 2,
+             "a list of a start and a stop");
+  const Dims ends = value.counts();
+  out = {ends[0], ends[1]};
+}
+
+void read(const JsonValue& value, Split& out);
+
+template <class T>
+void read(const JsonValue& value, std::vector<T>& out) {
+  constexpr std::int64_t kMostSplits = 4096;  // Two bytes of text make hundreds in memory.
+  const std::vector<JsonValue> items = value.items();
+  if (std::ssize(items) > (std::is_same_v<T, Split> ? kMostSplits : limits::kDevices))
+    fail("{}: {}", kJson, kLayoutJson.too_large);
+  out.resize(items.size());
+  for (std::size_t i = 0; i < out.size(); ++i) read(items[i], out[i]);
+}
+
+template <class T>
+void read_if(const JsonValue& object, std::string_view key, T& out) {
+  if (const std::optional<JsonValue> member = object.find(key)) read(*member, out);
+}
+
+std::string text_or(const JsonValue& object, std::string_view key, std::string fallback) {
+  read_if(object, key, fallback);
+  return fallback;
+}
+
+void read(const JsonValue& value, Split& out) {
+  if (value.is_null()) return;
+  if (value.is_string()) return read(value, out.axes.emplace_back());
+  if (value.kind() == JsonValue::Kind::kArray) return read(value, out.axes);
+  value.allow({"axes", "rule", "sizes", "block", "segments", "repeat", "ranges", "wildcard"});
+  read_if(value, "axes", out.axes);
+  read_if(value, "sizes", out.sizes);
+  if (const auto block = value.find("block"))
+    block->kind() == JsonValue::Kind::kArray ? read(*block, out.blocks) : read(*block, out.block);
+  read_if(value, "ranges", out.ranges);
+  read_if(value, "segments", out.segments);
+  read_if(value, "repeat", out.repeat);
+  out.rule = parse_split_rule(text_or(value, "rule", "nested"));
+  out.wildcard =
+      static_cast<Wildcard>(choose("wildcard", text_or(value, "wildcard", "none"), kWildcards));
+}
+
+Mesh mesh_of(const JsonValue& node) {
+  if (node.is_string()) return Mesh::parse(node.string());
   MeshFields f;
-  if (!node.has("global_device_ids") && node.has("axes")) {
+  if (!node.find("global_device_ids") && node.find("axes")) {
     node.allow({"axes", "device_type"});
-    node["axes"].read(f.axes);
-    const std::string type = node.text_or("device_type", "CPU");
+    read(node["axes"], f.axes);
+    const std::string type = text_or(node, "device_type", "CPU");
     // The bare spelling knows the usual types in any case.
     const std::string bare = type + ":0";
     if (const auto known = DeviceName::try_parse(bare)) return Mesh::local(f.axes, known->type);
     if (!DeviceName::try_parse("/device:" + bare)) {
-      fail("{}: {} is not a device type; use 'CPU' or 'GPU'", kSystem, quote(type));
+      fail("{}: {} is not a device type; use 'CPU' or 'GPU'", kJson, quote(type));
     }
     return Mesh::local(f.axes, type);
   }
   node.allow({"name", "axes", "global_device_ids", "global_devices", "local_device_ids",
               "local_devices", "use_xla_spmd", "single_device"});
-  node.read_if("name", f.name);
-  node.read_if("axes", f.axes);
-  node.read_if("global_device_ids", f.global_device_ids);
-  node.read_if("global_devices", f.global_devices);
-  node.read_if("local_device_ids", f.local_device_ids);
-  node.read_if("local_devices", f.local_devices);
-  node.read_if("use_xla_spmd", f.use_xla_spmd);
-  node.read_if("single_device", f.single_device);
+  read_if(node, "name", f.name);
+  read_if(node, "axes", f.axes);
+  read_if(node, "global_device_ids", f.global_device_ids);
+  read_if(node, "global_devices", f.global_devices);
+  read_if(node, "local_device_ids", f.local_device_ids);
+  read_if(node, "local_devices", f.local_devices);
+  read_if(node, "use_xla_spmd", f.use_xla_spmd);
+  read_if(node, "single_device", f.single_device);
   return Mesh(std::move(f));
 }
 
@@ -190,30 +135,6 @@ JsonText split_json(const Split& split) {
 }
 
 }  // namespace
-
-std::string_view json_fault(std::string_view message) {
-  // It reads "[id] parse error at ...: syntax error while ... - cause; last read: ...".
-  const std::size_t dash = message.find(" - ");
-  if (dash == std::string_view::npos) return "this number is too large";
-  message.remove_prefix(dash + 3);
-  return message.substr(0, message.find("; last read"));
-}
-
-JsonText::JsonText(double value) : text_(Json(value).dump()) {}
-
-JsonText::JsonText(std::string_view value)
-    : text_(Json(value).dump(-1, ' ', false, Json::error_handler_t::replace)) {}
-
-JsonText JsonText::object(const Members& members) {
-  JsonText out;
-  out.text_ = "{";
-  for (const auto& member : members) {
-    if (out.text_.size() > 1) out.text_ += ", ";
-    out.text_.append(JsonText(member.first).text_).append(": ").append(member.second.text_);
-  }
-  out.text_ += '}';
-  return out;
-}
 
 JsonText to_json(const Mesh& mesh) {
   if (mesh.is_empty()) return JsonText::object({});
@@ -249,25 +170,22 @@ JsonText to_json(const Layout& layout) {
   return JsonText::object(members);
 }
 
-Mesh parse_json_mesh(std::string_view text) {
-  const Json document = read_document(text);
-  return mesh_of({document, "mesh"});
-}
+Mesh parse_json_mesh(std::string_view text) { return mesh_of(read_document(text).root()); }
 
 Layout parse_json(std::string_view text, const NotationContext& context) {
-  const Json document = read_document(text);
-  const Node root(document, "layout");
+  const JsonDocument document = read_document(text);
+  const JsonValue root = document.root();
   root.allow({"mesh", "splits", "partial", "type"});
-  const Mesh mesh = root.has("mesh") ? mesh_of(root["mesh"]) : foreign::need_mesh(kSystem, context);
+  const Mesh mesh = root.find("mesh") ? mesh_of(root["mesh"]) : foreign::need_mesh(kJson, context);
   std::vector<Split> splits;
-  root["splits"].read(splits);
+  read(root["splits"], splits);
   Partial partial;
-  if (root.has("partial")) {
+  if (root.find("partial")) {
     root["partial"].allow({"axes", "reduction"});
-    root["partial"]["axes"].read(partial.axes);
-    partial.reduction = parse_reduction(root["partial"].text_or("reduction", "sum"));
+    read(root["partial"]["axes"], partial.axes);
+    partial.reduction = parse_reduction(text_or(root["partial"], "reduction", "sum"));
   }
-  const std::size_t type = choose("layout type", root.text_or("type", "static"), kTypes);
+  const std::size_t type = choose("layout type", text_or(root, "type", "static"), kTypes);
   return {std::move(splits), mesh, std::move(partial), static_cast<LayoutType>(type)};
 }
 

@@ -7,6 +7,7 @@
 #include "shardmesh/layout/layout.h"
 #include "shardmesh/notation/context.h"
 
+#pragma GCC visibility push(default)
 /// One door to every notation, for text that people paste. `docs/notations.md` describes them.
 /// The readers throw InvalidArgument; the offset of a ParseError is one into `tidy(pasted)`.
 namespace shardmesh {
@@ -47,3 +48,4 @@ std::string write_layout(const Layout& layout, Notation notation,
 std::string write_mesh(const Mesh& mesh, Notation notation);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

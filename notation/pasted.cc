@@ -1,16 +1,13 @@
 #include "shardmesh/notation/pasted.h"
 
 #include <algorithm>
-#include <array>
 #include <optional>
 
-#include "shardmesh/core/fail.h"
+#include "shardmesh/core/text.h"
 #include "shardmesh/notation/literal.h"
 
 namespace shardmesh {
 namespace {
-
-constexpr std::size_t kNowhere = std::string_view::npos;
 
 /// `to` must be shorter than `from`.
 void replace_all(std::string& text, std::string_view from, std::string_view to) {
@@ -24,33 +21,6 @@ void replace_all(std::string& text, std::string_view from, std::string_view to) 
     at += from.size() + kept.size();
   }
   text.erase(out, text.end());
-}
-
-void append_utf8(std::string& out, unsigned point) {
-  constexpr std::array<unsigned, 4> kLeads = {0, 0xc0, 0xe0, 0xf0};
-  const unsigned tail = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-  out += static_cast<char>(kLeads.at(tail) | (point >> (6 * tail)));
-  for (unsigned k = tail; k-- > 0;) out += static_cast<char>(0x80U | ((point >> (6 * k)) & 0x3fU));
-}
-
-std::string decode_utf16(std::string_view bytes, bool big_endian) {
-  if (bytes.size() % 2 != 0) fail("Text: this UTF-16 ends in half a character; save it as UTF-8");
-  const auto unit = [&](std::size_t i) {
-    const unsigned first = static_cast<unsigned char>(bytes[i]);
-    const unsigned second = static_cast<unsigned char>(bytes[i + 1]);
-    return big_endian ? first << 8U | second : second << 8U | first;
-  };
-  std::string out;
-  out.reserve(bytes.size() / 2);
-  for (std::size_t i = 0; i < bytes.size(); i += 2) {
-    unsigned point = unit(i);
-    if (point >> 10U == 0x36 && i + 2 < bytes.size() && unit(i + 2) >> 10U == 0x37) {
-      i += 2;
-      point = 0x10000 + ((point & 0x3ffU) << 10U) + (unit(i) & 0x3ffU);
-    }
-    append_utf8(out, point);
-  }
-  return out;
 }
 
 /// Undoes what word processors, web pages and chats do to text.
@@ -120,15 +90,6 @@ std::string_view trim(std::string_view text) {
   while (!text.empty() && is_space(text.front())) text.remove_prefix(1);
   while (!text.empty() && is_space(text.back())) text.remove_suffix(1);
   return text;
-}
-
-std::string decode_text(std::string bytes) {
-  const bool big_endian = bytes.starts_with("\xfe\xff");
-  if (big_endian || bytes.starts_with("\xff\xfe")) {
-    return decode_utf16(std::string_view(bytes).substr(2), big_endian);
-  }
-  if (bytes.starts_with("\xef\xbb\xbf")) bytes.erase(0, 3);
-  return bytes;
 }
 
 std::string unwrap(std::string pasted) {

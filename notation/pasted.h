@@ -7,12 +7,11 @@
 /// so it is taken by value and, unless it is UTF-16, changed where it lies.
 namespace shardmesh {
 
+inline constexpr std::size_t kNowhere = std::string_view::npos;
+
 constexpr bool is_space(char c) { return c == ' ' || c == '\t' || c == '\r' || c == '\n'; }
 
 std::string_view trim(std::string_view text);
-
-/// A file's bytes as UTF-8: drops a byte-order mark, and decodes UTF-16.
-std::string decode_text(std::string bytes);
 
 /// Decodes, then removes what surrounds a value in a log, a chat or a program: spaces, quotes, code
 /// fences, leading comments, a trailing comma, and calls such as `Layout.from_string(...)`.

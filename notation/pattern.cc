@@ -5,11 +5,10 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/limits.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/notation/pasted.h"
 
 namespace shardmesh {
 namespace {
-
-constexpr std::size_t kNowhere = std::string_view::npos;
 
 /// Taken as a pattern, a regular expression would match nothing, and leave its tensors to a later
 /// rule without a word.
@@ -20,7 +19,7 @@ bool looks_like_regex(std::string_view text) {
   return text.starts_with('^') || text.starts_with(".*") || text.ends_with('$');
 }
 
-std::string_view trim(std::string_view text) {
+std::string_view without_blanks(std::string_view text) {
   text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
   return text.substr(0, text.find_last_not_of(' ') + 1);
 }
@@ -29,7 +28,7 @@ std::vector<std::string> split_choices(std::string_view list) {
   std::vector<std::string> choices;
   for (std::size_t comma = 0; comma != kNowhere; list.remove_prefix(comma + 1)) {
     comma = list.find(',');
-    choices.emplace_back(trim(list.substr(0, comma)));
+    choices.emplace_back(without_blanks(list.substr(0, comma)));
   }
   return choices;
 }
@@ -44,7 +43,8 @@ Pattern::Pattern(std::string text) : text_(std::move(text)) {
     fail(
         "this looks like a regular expression; use * for any text, ? for a character, and {{a,b}}");
   }
-  if (trim(text_) != text_) fail("the pattern starts or ends with a space; remove it, or use ?");
+  if (without_blanks(text_) != text_)
+    fail("the pattern starts or ends with a space; remove it, or use ?");
   for (std::string_view rest = text_; !rest.empty();) {
     std::size_t length = 1;
     if (rest[0] == '*' || rest[0] == '?') {

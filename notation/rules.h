@@ -10,6 +10,7 @@
 
 #include "shardmesh/layout/layout.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 struct Rule {
@@ -50,3 +51,4 @@ class Rules {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -4,16 +4,14 @@
 #include <array>
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/json.h"
 #include "shardmesh/core/scanner.h"
 #include "shardmesh/core/text.h"
-#include "shardmesh/notation/json_document.h"
 #include "shardmesh/notation/pasted.h"
 #include "shardmesh/notation/rules.h"
 
 namespace shardmesh {
 namespace {
-
-constexpr std::size_t kNowhere = std::string_view::npos;
 
 /// Appends the string that starts `rest` in double quotes, and returns its length there.
 std::size_t copy_string(std::string_view rest, std::string& out) {
@@ -108,17 +106,12 @@ Rule rule_of(const JsonValue& value) {
 
 Rules Rules::parse(std::string_view pasted, const std::optional<Mesh>& mesh) {
   const std::string text = to_strict_json(unwrap_file(Scanner("Rules", pasted).rest()));
-  std::optional<JsonDocument> document;
-  try {
-    document.emplace(text);
-  } catch (const ParseError& error) {
-    throw ParseError(fmt::format("Rules: {}", error.what()), error.cause(), error.offset());
-  }
-  if (document->root().kind() != JsonValue::Kind::kObject) {
+  const JsonDocument document(text, "Rules");
+  if (document.root().kind() != JsonValue::Kind::kObject) {
     fail("Rules: the text is not an object; give {{\"PATTERN\": \"LAYOUT\", ...}}");
   }
   std::vector<Rule> rules;
-  for (const JsonValue& member : document->root().members()) rules.push_back(rule_of(member));
+  for (const JsonValue& member : document.root().members()) rules.push_back(rule_of(member));
   return Rules(rules, mesh);
 }
 

@@ -12,7 +12,7 @@
 namespace shardmesh {
 namespace {
 
-constexpr std::string_view kSystem = "Shardy";
+constexpr std::string_view kShardy = "Shardy";
 constexpr std::int64_t kMostMeshes = 16384;
 
 /// MLIR writes a quote, and every byte outside ASCII, as a backslash and two hex digits.
@@ -50,7 +50,7 @@ std::string read_name(Scanner& in) {
   return name;
 }
 
-std::string spell_axes(const std::vector<std::string>& axes) {
+std::string spell_axis_refs(const std::vector<std::string>& axes) {
   std::string out;
   for (const std::string& axis : axes) out += (out.empty() ? "" : ", ") + spell(axis);
   return '{' + out + '}';
@@ -125,13 +125,13 @@ Mesh read_mesh_reference(Scanner& in, const std::map<std::string, Mesh>& declare
   in.expect("@");
   const std::size_t offset = in.offset();
   const std::string symbol = in.name("the mesh's name");
-  if (declared.empty()) return foreign::need_mesh(kSystem, context);
+  if (declared.empty()) return foreign::need_mesh(kShardy, context);
   if (!declared.contains(symbol)) in.fail_at(offset, "no mesh of this name is declared");
   return declared.at(symbol);
 }
 
 /// `{"x", "y"}` or `{?}`
-Split read_axes(Scanner& in, const Mesh& mesh) {
+Split read_axis_refs(Scanner& in, const Mesh& mesh) {
   Split split;
   literal::expect(in, "{");
   literal::read_items(in, "}", [&] {
@@ -157,19 +157,19 @@ Split read_axes(Scanner& in, const Mesh& mesh) {
 }  // namespace
 
 std::string to_shardy(const Layout& layout, const NotationContext& context) {
-  if (!layout.is_single_device()) foreign::check_xla(kSystem, layout, context);
+  if (!layout.is_single_device()) foreign::check_xla(kShardy, layout, context);
   std::vector<std::string> dims;
   for (const Split& split : layout.splits()) {
-    dims.push_back(split.wildcard == Wildcard::kAny ? "{?}" : spell_axes(split.axes));
+    dims.push_back(split.wildcard == Wildcard::kAny ? "{?}" : spell_axis_refs(split.axes));
   }
   const std::vector<std::string>& unreduced = layout.partial().axes;
   return fmt::format("{}\n#sdy.sharding<@mesh, [{}]{}>",
                      spell_mesh(layout.mesh(), context.numbering), fmt::join(dims, ", "),
-                     unreduced.empty() ? "" : ", unreduced=" + spell_axes(unreduced));
+                     unreduced.empty() ? "" : ", unreduced=" + spell_axis_refs(unreduced));
 }
 
 Layout parse_shardy(std::string_view text, const NotationContext& context) {
-  Scanner in(kSystem, text);
+  Scanner in(kShardy, text);
   const std::map<std::string, Mesh> declared = read_declarations(in);
   if (in.accept_spaced("sdy.sharding")) in.accept_spaced("=");
   const bool is_listed = in.accept_spaced("#sdy.sharding_per_value");
@@ -184,7 +184,7 @@ Layout parse_shardy(std::string_view text, const NotationContext& context) {
   literal::expect(in, "[");
   std::vector<Split> splits;
   literal::read_items(in, "]", [&] {
-    splits.push_back(read_axes(in, mesh));
+    splits.push_back(read_axis_refs(in, mesh));
     if (in.accept("p")) in.count("a priority");  // It only steers propagation.
   });
   Partial partial;
@@ -194,7 +194,7 @@ Layout parse_shardy(std::string_view text, const NotationContext& context) {
     if (key != "replicated" && key != "unreduced") {
       in.fail_at(offset, "expected 'replicated=' or 'unreduced='");
     }
-    Split listed = read_axes(in, mesh);
+    Split listed = read_axis_refs(in, mesh);
     if (key == "unreduced") partial.axes = std::move(listed.axes);
   }
   literal::expect(in, ">");
@@ -206,11 +206,11 @@ Layout parse_shardy(std::string_view text, const NotationContext& context) {
   }
   in.expect_end();
   if (mesh.is_single_device()) return Layout::on_single_device(mesh);
-  return foreign::xla_layout(kSystem, std::move(splits), mesh, std::move(partial), context);
+  return foreign::xla_layout(kShardy, std::move(splits), mesh, std::move(partial), context);
 }
 
 Mesh parse_shardy_mesh(std::string_view text) {
-  Scanner in(kSystem, text);
+  Scanner in(kShardy, text);
   const std::map<std::string, Mesh> declared = read_declarations(in);
   in.expect_end();
   if (declared.size() != 1) in.fail_at(0, "expected one 'sdy.mesh' declaration");

@@ -15,8 +15,6 @@
 namespace shardmesh {
 namespace {
 
-constexpr std::size_t kNowhere = std::string_view::npos;
-
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != kNowhere; }
 
 bool is_one_of(std::string_view word, std::initializer_list<std::string_view> words) {

@@ -18,7 +18,7 @@ namespace {
 using Kind = TorchPlacement::Kind;
 using Ranges = std::vector<Range>;
 
-constexpr std::string_view kSystem = "PyTorch";
+constexpr std::string_view kTorch = "PyTorch";
 constexpr std::array<std::string_view, 5> kReductions = {"sum", "avg", "min", "max", "product"};
 constexpr std::string_view kDisagreement =
     "fully_shard and distribute_tensor place different data under these placements";
@@ -221,16 +221,16 @@ std::vector<Cut> cuts_of(const Layout& layout, std::int64_t dim, const NotationC
   const Split& split = layout.split(dim);
   const Mesh& mesh = layout.mesh();
   if (split.wildcard != Wildcard::kNone) {
-    foreign::refuse(kSystem, layout, "it has no wildcards; name an axis or leave it unsharded");
+    foreign::refuse(kTorch, layout, "it has no wildcards; name an axis or leave it unsharded");
   }
   const std::optional<std::int64_t> size = foreign::known_size(split, dim, context);
   if (size && (split.scatters() || !split.ranges.empty())) {
     if (auto cuts = find_strided_cuts(mesh, split, *size, context.order)) return *std::move(cuts);
   }
-  foreign::check_plain(kSystem, layout, dim, SplitRule::kNested, context);
+  foreign::check_plain(kTorch, layout, dim, SplitRule::kNested, context);
   std::vector<Cut> cuts = spell_cuts(mesh, split, 1);
   if (!order_is_clear(mesh, cuts, split, dim, context)) {
-    foreign::refuse(kSystem, layout,
+    foreign::refuse(kTorch, layout,
                     fmt::format("dimension {} needs _StridedShard, and at its size {}; state the "
                                 "order 'fully_shard', or put the axes in mesh order",
                                 dim, kDisagreement));
@@ -242,7 +242,7 @@ Split split_of(const Mesh& mesh, const std::vector<Cut>& cuts, std::int64_t dim,
                const std::string& subject, const NotationContext& context) {
   if (cuts.empty()) return {};
   const auto refuse = [&](std::string_view reason) {
-    fail("{}: cannot read dimension {} of {}: {}", kSystem, dim, subject, reason);
+    fail("{}: cannot read dimension {} of {}: {}", kTorch, dim, subject, reason);
   };
   const std::optional<std::int64_t> known = foreign::known_size({}, dim, context);
   const std::int64_t size = known.value_or(0);
@@ -287,11 +287,11 @@ std::int64_t least_rank(const std::vector<TorchPlacement>& placements,
   for (const TorchPlacement& p : placements) {
     if (p.kind != Kind::kShard) continue;
     if (p.dim < -limits::kTensorRank || p.dim >= limits::kTensorRank || p.split_factor < 1) {
-      fail("{}: {} has a dimension or split factor out of range", kSystem,
+      fail("{}: {} has a dimension or split factor out of range", kTorch,
            to_string(std::vector{p}));
     }
     if (p.dim < 0 && !context.shape && !context.rank) {
-      fail("{}: dimension {} counts from the end; give the shape", kSystem, p.dim);
+      fail("{}: dimension {} counts from the end; give the shape", kTorch, p.dim);
     }
     least = std::max(least, p.dim < 0 ? -p.dim : p.dim + 1);
   }
@@ -314,7 +314,7 @@ Reduction parse_torch_reduction(std::string_view text) {
 }
 
 std::vector<TorchPlacement> to_torch(const Layout& layout, const NotationContext& context) {
-  foreign::check_tiled(kSystem, layout, context);
+  foreign::check_tiled(kTorch, layout, context);
   std::vector<TorchPlacement> placements(layout.mesh().axes().size());
   for (std::int64_t d = 0; d < layout.rank(); ++d) {
     for (const Cut& cut : cuts_of(layout, d, context)) {
@@ -329,14 +329,14 @@ std::vector<TorchPlacement> to_torch(const Layout& layout, const NotationContext
 }
 
 Layout from_torch(const std::vector<TorchPlacement>& placements, const NotationContext& context) {
-  const Mesh& mesh = foreign::need_mesh(kSystem, context);
+  const Mesh& mesh = foreign::need_mesh(kTorch, context);
   const std::string subject = fmt::format("{} on mesh {}", to_string(placements), mesh.summary());
   if (placements.size() != mesh.axes().size()) {
-    fail("{}: {} has {} placements for {} axes; give one for each axis", kSystem, subject,
+    fail("{}: {} has {} placements for {} axes; give one for each axis", kTorch, subject,
          placements.size(), mesh.axes().size());
   }
-  const std::int64_t rank = foreign::rank_of(kSystem, least_rank(placements, context), context);
-  if (context.shape) check_shape(kSystem, *context.shape, DType::kUInt8);
+  const std::int64_t rank = foreign::rank_of(kTorch, least_rank(placements, context), context);
+  if (context.shape) check_shape(kTorch, *context.shape, DType::kUInt8);
 
   std::vector<std::vector<Cut>> cuts(rank);
   Partial partial;
@@ -346,7 +346,7 @@ Layout from_torch(const std::vector<TorchPlacement>& placements, const NotationC
     if (p.kind != Kind::kPartial) continue;
     if (!partial.axes.empty() && partial.reduction != p.reduction) {
       fail("{}: {} has two kinds of pending reduction, and a layout has one; resolve the other",
-           kSystem, subject);
+           kTorch, subject);
     }
     partial.axes.push_back(mesh.axes()[axis].name);
     partial.reduction = p.reduction;

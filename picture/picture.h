@@ -7,6 +7,7 @@
 #include "shardmesh/layout/layout.h"
 #include "shardmesh/plan/plan.h"
 
+#pragma GCC visibility push(default)
 /// Pictures of a tensor tiled by the devices that hold it, and of what a plan moves. Their size is
 /// bounded: past a few tiles on a side, the middle ones are left out. With no shape, all pieces are
 /// drawn alike. Devices are shown by their `device_numbers`.
@@ -37,3 +38,4 @@ std::string list_numbers(const Dims& numbers, std::int64_t width);
 std::int64_t count_characters(std::string_view text);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -15,9 +15,9 @@ namespace {
 using picture::Grid;
 
 // Backgrounds from the 256-colour table, light enough for black text.
-constexpr std::array<int, picture::kNumColors> kTileColors = {153, 223, 157, 218, 183, 229,
-                                                              159, 216, 147, 193, 225, 152};
-constexpr std::array<int, 5> kHeatColors = {255, 230, 222, 215, 209};
+constexpr std::array<int, picture::kNumColors> kTileCodes = {153, 223, 157, 218, 183, 229,
+                                                             159, 216, 147, 193, 225, 152};
+constexpr std::array<int, 5> kHeatCodes = {255, 230, 222, 215, 209};
 constexpr std::array<std::string_view, 5> kShades = {"· ", "░░", "▒▒", "▓▓", "██"};
 
 /// A horizontal line. Double lines are the seams between fused segments.
@@ -107,7 +107,7 @@ class Painter {
     if (tile.devices.empty()) return fmt::format("{:^{}}", labelled ? "..." : "", width);
     const std::string text =
         fmt::format("{:^{}}", labelled ? list_numbers(tile.devices, width - 2) : "", width);
-    return style_.color ? paint(text, kTileColors.at(tile.color)) : text;
+    return style_.color ? paint(text, kTileCodes.at(tile.color)) : text;
   }
 
   const Grid& grid_;
@@ -165,7 +165,7 @@ std::string to_terminal(const Traffic& traffic, const TerminalStyle& style) {
       }
       const std::string text =
           fmt::format("{:>{}}", level == 0 ? "-" : format_bytes(map.bytes[from][to]), kFigureWidth);
-      out += style.color ? paint(text, kHeatColors.at(level)) : text;
+      out += style.color ? paint(text, kHeatCodes.at(level)) : text;
     }
   }
   out += fmt::format("\n{}\n", map.caption());

@@ -9,6 +9,7 @@
 #include "shardmesh/plan/placement.h"
 #include "shardmesh/plan/region.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// One end of a Move.
@@ -57,3 +58,4 @@ struct Move {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include "shardmesh/mesh/axis_set.h"
 #include "shardmesh/plan/move.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 enum class CollectiveKind : std::uint8_t { kAllGather, kReduceScatter, kAllReduce, kBroadcast };
@@ -27,3 +28,4 @@ struct NativeCollective {
 std::optional<NativeCollective> find_native_collective(const Move& move, bool fast_reductions);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

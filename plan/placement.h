@@ -10,6 +10,7 @@
 
 #include "shardmesh/mesh/mesh.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 enum class DeviceKind : std::uint8_t { kCpu, kGpu };
@@ -113,3 +114,4 @@ void spread_over_hosts(const std::vector<Placement*>& placements,
                        const std::vector<std::int32_t>& hosts);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -12,6 +12,7 @@
 #include "shardmesh/plan/rounds.h"
 #include "shardmesh/plan/traffic.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 inline constexpr std::int64_t kDefaultMaxScratch = std::int64_t{256} << 20;
@@ -111,3 +112,4 @@ Plan plan(const Dims& shape, DType dtype, const Layout& from, const Layout& to,
           const Topology& topology = {});
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

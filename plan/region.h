@@ -6,6 +6,7 @@
 
 #include "shardmesh/core/shape.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// Pairs elements of one array with elements of another. Both are numbered in row-major order, so a
@@ -88,3 +89,4 @@ class RegionFinder {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 
 #include "shardmesh/plan/move.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// A piece of a task of at least this many bytes is a message of its own, sent in place where it
@@ -69,3 +70,4 @@ class Rounds {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

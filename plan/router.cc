@@ -35,6 +35,12 @@ Members on_host(Members members, const Slot& slot) {
   return matching(members, slot, [](const Slot& s) { return s.host; });
 }
 
+Members nearest_to(Members members, const Slot& slot) {
+  Members near = on_process(members, slot);
+  if (near.empty()) near = on_host(members, slot);
+  return near.empty() ? members : near;
+}
+
 Router::Router(const Move& move)
     : move_(move),
       tilings_{Tiling::of_source(move), Tiling::of_destination(move)},
@@ -186,9 +192,7 @@ const Member& Router::nearest(const Holders& holders, Members needers, const Mem
   Members asking(&needer, 1);
   if (pool.empty()) {
     asking = on_rank(needers, needer.slot);
-    pool = on_process(all, needer.slot);
-    if (pool.empty()) pool = on_host(all, needer.slot);
-    if (pool.empty()) pool = all;
+    pool = nearest_to(all, needer.slot);
   }
   std::int64_t turn = place_in_queue(holders, asking[0].position);
   const auto& skipped = holders.self_served;

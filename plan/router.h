@@ -21,6 +21,8 @@ using Members = std::span<const Member>;
 Members on_device(Members members, const Slot& slot);
 Members on_rank(Members members, const Slot& slot);
 Members on_host(Members members, const Slot& slot);
+/// Those that may send to `slot`: the members of its process, or else of its host, or else all.
+Members nearest_to(Members members, const Slot& slot);
 
 /// Calls `visit` with the members of each rank in turn.
 template <class Visit>

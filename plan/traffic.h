@@ -7,6 +7,7 @@
 
 #include "shardmesh/plan/move.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// The payload that a Move passes between logical devices, whatever route its links take.
@@ -27,3 +28,4 @@ struct Traffic {
 Traffic count_traffic(const Move& move);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -3,7 +3,7 @@
 #include <google/protobuf/stubs/logging.h>
 
 #include "shardmesh/core/fail.h"
-#include "shardmesh/proto/census.h"
+#include "shardmesh/proto/field_limits.h"
 #include "shardmesh/proto/layout.pb.h"
 
 namespace shardmesh {

@@ -6,9 +6,9 @@ endif()
 find_package(pybind11 3 CONFIG REQUIRED)
 shardmesh_link_headers(pybind)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc kernels/*.cc)
 pybind11_add_module(_core NO_EXTRAS ${sources})
-target_compile_definitions(_core PRIVATE SHARDMESH_VERSION="${PROJECT_VERSION}")
+shardmesh_unite(_core)
 # Binding code is mostly templates that run once; this halves its build time.
 target_compile_options(_core PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
 target_link_libraries(_core PRIVATE shardmesh fmt::fmt)

@@ -153,7 +153,7 @@ std::vector<std::string> export_model(py::handle source, py::handle destination,
       .quantized;
 }
 
-void translate(std::exception_ptr thrown) {
+void translate_checkpoint_error(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const CheckpointError& error) {
@@ -164,7 +164,7 @@ void translate(std::exception_ptr thrown) {
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
-  py::register_local_exception_translator(translate);
+  py::register_local_exception_translator(translate_checkpoint_error);
   bind_rules(module);
   module.def(
       "save", &save_now, "directory"_a, "tensors"_a, py::kw_only(), "dtype"_a = py::none(),

@@ -9,7 +9,7 @@
 namespace shardmesh::python {
 namespace {
 
-Dims to_parts(py::handle parts, std::string_view what) {
+Dims to_lengths(py::handle parts, std::string_view what) {
   if (parts.is_none()) return {};
   Dims dims = to_dims(parts, what);
   if (dims.empty()) fail("{} is empty; give at least one, or None", what);
@@ -52,12 +52,12 @@ Split make_split(py::handle axes, const std::string& rule, py::handle sizes, py:
                  py::handle segments, bool repeat, py::handle ranges) {
   Split split{.axes = to_names(axes, "Split: axes"),
               .rule = parse_split_rule(rule),
-              .sizes = to_parts(sizes, "Split: sizes"),
-              .segments = to_parts(segments, "Split: segments"),
+              .sizes = to_lengths(sizes, "Split: sizes"),
+              .segments = to_lengths(segments, "Split: segments"),
               .repeat = repeat,
               .ranges = to_ranges(ranges)};
   if (py::isinstance<py::iterable>(block) && !py::isinstance<py::str>(block)) {
-    split.blocks = to_parts(block, "Split: block");
+    split.blocks = to_lengths(block, "Split: block");
   } else {
     split.block = to_integer(block, "Split: block");
   }

@@ -1,6 +1,7 @@
 // The module's entry point.
 
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/version.h"
 #include "shardmesh/pybind/bindings.h"
 
 namespace shardmesh::python {
@@ -39,7 +40,7 @@ void guard_classes(const py::handle module) {
 
 PYBIND11_MODULE(_core, module) {
   module.doc() = "The C++ library behind shardmesh.";
-  module.attr("__version__") = SHARDMESH_VERSION;
+  module.attr("__version__") = version();
   bind_errors();
   watch_interpreter();
 

@@ -211,7 +211,7 @@ void bind_operations(py::module_& module) {
   module.def("pack", &pack_arrays, "components"_a, "layout"_a, "shape"_a = py::none(),
              py::kw_only(), "dtype"_a = py::none(), "stream"_a = py::none(),
              "Joins one array for each local device into a DTensor, with no copy.");
-  module.def("unpack", &unpack, "tensor"_a, "Views of the local components.");
+  module.def("unpack", &Device::unpack, "tensor"_a, "Views of the local components.");
   module.def(
       "relayout", &relayout_batch, "tensor"_a, "layout"_a = py::none(), py::kw_only(),
       "dtype"_a = py::none(), "out"_a = py::none(), "stream"_a = py::none(),

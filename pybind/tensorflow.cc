@@ -11,10 +11,12 @@
 namespace shardmesh::python {
 namespace {
 
-py::object helper(const char* name) { return py::module_::import("shardmesh._specs").attr(name); }
+py::object tensorflow_helper(const char* name) {
+  return py::module_::import("shardmesh._specs").attr(name);
+}
 
 std::vector<std::string> to_device_names(py::handle devices) {
-  return helper("device_names")(devices).cast<std::vector<std::string>>();
+  return tensorflow_helper("device_names")(devices).cast<std::vector<std::string>>();
 }
 
 Mesh mesh_from_array(const std::vector<std::string>& dim_names, const py::object& global_device_ids,
@@ -133,7 +135,7 @@ void bind_tensorflow(py::module_& module) {
             if (!self.contains_dim(axis))
               throw py::key_error(
                   fmt::format("mesh {} has no axis {}", self.summary(), quote(axis)));
-            return helper("MeshDimension")(axis, self.dim_size(axis));
+            return tensorflow_helper("MeshDimension")(axis, self.dim_size(axis));
           },
           "dim_name"_a);
   mesh.attr("__iter__") = py::none();  // Or Python would iterate by indexing.

@@ -54,7 +54,7 @@ py::object view_numpy(const View& view) {
   return to_numpy(without_gil([&] { return default_device().gather(view); }));
 }
 
-std::vector<View> to_parts(py::handle tensors, std::string_view operation) {
+std::vector<View> to_pieces(py::handle tensors, std::string_view operation) {
   if (!is_list(tensors)) refuse_type(tensors, fmt::format("{}: tensors", operation), "a list");
   std::vector<View> parts;
   for (const py::handle part : tensors)
@@ -204,13 +204,13 @@ void bind_views(py::module_& module) {
   module.def(
       "concat",
       [](py::handle tensors, py::handle dim) {
-        return concat(to_parts(tensors, "concat"), to_integer(dim, "concat: dim"));
+        return concat(to_pieces(tensors, "concat"), to_integer(dim, "concat: dim"));
       },
       "tensors"_a, "dim"_a = 0, "A view of tensors end to end along a dimension.");
   module.def(
       "stack",
       [](py::handle tensors, py::handle dim) {
-        return stack(to_parts(tensors, "stack"), to_integer(dim, "stack: dim"));
+        return stack(to_pieces(tensors, "stack"), to_integer(dim, "stack: dim"));
       },
       "tensors"_a, "dim"_a = 0, "A view of tensors of one shape along a new dimension.");
   module.def("pad", &pad_view, "tensor"_a, "widths"_a, "value"_a = 0,

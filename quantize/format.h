@@ -9,6 +9,7 @@
 #include "shardmesh/core/dtype.h"
 #include "shardmesh/core/shape.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// What the codes and the scales of a quantised tensor are.
@@ -99,3 +100,4 @@ struct QuantizedFormat {
 std::string block_to_string(const BlockShape& block);
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 
 #include "shardmesh/runtime/memory.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// The stream that a block is for. Host memory has the default.
@@ -28,3 +29,4 @@ class Allocator {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

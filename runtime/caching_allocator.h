@@ -7,6 +7,7 @@
 #include "shardmesh/core/fork.h"
 #include "shardmesh/runtime/allocator.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// Summed over all memories. Bytes in use are as requested, before rounding.
@@ -60,3 +61,4 @@ class CachingAllocator final : public Allocator {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

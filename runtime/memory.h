@@ -5,6 +5,7 @@
 
 #include "shardmesh/plan/placement.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// The host's memory, or that of one physical GPU.
@@ -29,3 +30,4 @@ struct Stream {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

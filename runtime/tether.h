@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// Watches the fields in which an owner keeps the address and the size of memory that it may free
@@ -35,3 +36,4 @@ class Tether {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -8,29 +8,19 @@
 #include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
+#include "shardmesh/device/exec/engine.h"
 #include "shardmesh/device/exec/resources.h"
+#include "shardmesh/plan/router.h"
 #include "shardmesh/runtime/profiler.h"
 #include "shardmesh/sparse/locator.h"
 
 namespace shardmesh {
 namespace {
 
-/// The holder that serves a process: one of its own, else of its host, else any, in rotation.
-std::int64_t choose_sender(const Dims& holders, const Placement& placement, const Slot& receiver) {
-  const auto distance = [&](std::int64_t position) {
-    const Slot& slot = placement[position];
-    return slot.rank.process == receiver.rank.process ? 0 : slot.host == receiver.host ? 1 : 2;
-  };
-  const int least = distance(*std::ranges::min_element(holders, {}, distance));
-  Dims nearest = holders;
-  std::erase_if(nearest, [&](std::int64_t position) { return distance(position) != least; });
-  return nearest[receiver.rank.process % nearest.size()];
-}
-
 /// Sorts this process's entries by the processes that are to get them from it.
-class Router {
+class Dispatcher {
  public:
-  Router(std::string_view operation, const SparseDTensor& tensor, const Layout& layout)
+  Dispatcher(std::string_view operation, const SparseDTensor& tensor, const Layout& layout)
       : tensor_(tensor),
         from_(Session::current()->bind(operation, tensor.layout().mesh())),
         to_(Session::current()->bind(operation, layout.mesh())),
@@ -81,16 +71,20 @@ class Router {
  private:
   /// The members that get the locators' last cells from `position`.
   std::vector<std::size_t> served_by(std::int64_t position) const {
-    Dims holders = source_.holders();
-    for (std::int64_t& holder : holders) holder += source_.pending_offset(position);
+    std::vector<Member> holders;
+    for (std::int64_t holder : source_.holders()) {
+      holder += source_.pending_offset(position);
+      holders.push_back({from_->placement[holder], static_cast<std::int32_t>(holder)});
+    }
+    std::ranges::stable_sort(holders, {}, &Member::slot);
     std::map<std::int32_t, Slot> receivers;
     for (const std::int64_t p : target_.holders()) {
       receivers.emplace(to_->placement[p].rank.process, to_->placement[p]);
     }
     std::vector<std::size_t> served;
     for (const auto& [process, slot] : receivers) {
-      if (choose_sender(holders, from_->placement, slot) == position)
-        served.push_back(member(process));
+      const Members near = nearest_to(holders, slot);
+      if (near[process % near.size()].position == position) served.push_back(member(process));
     }
     return served;
   }
@@ -112,35 +106,35 @@ Entries fetch_entries(std::string_view operation, const SparseDTensor& tensor, c
                       Device& device) {
   const ProfilerRange range(operation, "sparse");
   const auto session = Session::current();
-  Router router(operation, tensor, layout);
-  const std::size_t own = router.member(session->self());
-  if (own == router.members().size()) return {tensor.shape().size(), tensor.dtype()};
+  Dispatcher dispatcher(operation, tensor, layout);
+  const std::size_t own = dispatcher.member(session->self());
+  if (own == dispatcher.members().size()) return {tensor.shape().size(), tensor.dtype()};
   for (std::size_t c = 0; c < tensor.components().size(); ++c) {
-    router.add(c, Entries::read(fmt::format("{}: component {}", operation, c),
-                                tensor.components()[c], device));
+    dispatcher.add(c, Entries::read(fmt::format("{}: component {}", operation, c),
+                                    tensor.components()[c], device));
   }
-  Entries entries = std::move(router.outboxes()[own]);
-  if (router.members().size() > 1) {
-    const std::vector<std::int32_t>& members = router.members();
-    Resources& counters = *device.resources();
+  Entries entries = std::move(dispatcher.outboxes()[own]);
+  if (dispatcher.members().size() > 1) {
+    const std::vector<std::int32_t>& members = dispatcher.members();
+    Resources& counters = *Engine::of(device).resources();
     std::vector<std::string> letters(members.size());
     for (std::size_t m = 0; m < members.size(); ++m) {
       if (m == own) continue;
-      letters[m] = router.outboxes()[m].encode();
-      counters.bytes_sent += std::ssize(letters[m]);
+      letters[m] = dispatcher.outboxes()[m].encode();
+      counters.count(&DeviceStats::bytes_sent, std::ssize(letters[m]));
       if (session->clients()[members[m]].host != session->clients()[session->self()].host) {
-        counters.bytes_sent_between_hosts += std::ssize(letters[m]);
+        counters.count(&DeviceStats::bytes_sent_between_hosts, std::ssize(letters[m]));
       }
     }
-    router.outboxes().clear();
-    ++counters.exchanges;
-    counters.messages_sent += std::ssize(members) - 1;
+    dispatcher.outboxes().clear();
+    counters.count(&DeviceStats::exchanges);
+    counters.count(&DeviceStats::messages_sent, std::ssize(members) - 1);
     const auto call = std::make_shared<const Operation>(Operation{
-        Hasher().add(router.label()).add_text(operation).value(), members,
+        Hasher().add(dispatcher.label()).add_text(operation).value(), members,
         fmt::format("{} of sparse {} {} from {} to {}", operation, name(tensor.dtype()),
                     to_string(tensor.shape()), tensor.layout().summary(), layout.summary())});
     for (const std::string& letter :
-         session->communicator(members).all_to_all(call, letters, router.on_gpus())) {
+         session->communicator(members).all_to_all(call, letters, dispatcher.on_gpus())) {
       entries.add_encoded(std::as_bytes(std::span(letter)));
     }
   }

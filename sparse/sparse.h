@@ -7,6 +7,7 @@
 
 #include "shardmesh/device/device.h"
 
+#pragma GCC visibility push(default)
 /// Sparse tensors in coordinate form. Memory, time and messages grow with the number of entries,
 /// never with the shape. Entries are routed in host memory, so these calls wait for the GPU.
 /// What Device says of processes and errors holds for them.
@@ -68,3 +69,4 @@ DTensor to_dense(const SparseDTensor& tensor, Device& device = default_device())
 Tensor gather(const SparseDTensor& tensor, Device& device = default_device());
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

@@ -16,6 +16,7 @@
 #include "shardmesh/device/quantized.h"
 #include "shardmesh/device/view.h"
 
+#pragma GCC visibility push(default)
 namespace shardmesh {
 
 /// All of a named tensor, or one box of it.
@@ -171,3 +172,4 @@ class Subscriber {
 };
 
 }  // namespace shardmesh
+#pragma GCC visibility pop

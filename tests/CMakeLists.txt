@@ -4,6 +4,7 @@ shardmesh_link_headers(tests)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cc support/*.cc)
 add_executable(shardmesh_tests ${sources})
+shardmesh_unite(shardmesh_tests)
 target_compile_definitions(shardmesh_tests PRIVATE
   SHARDMESH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 # Test code is short-lived, and optimising GoogleTest's macros is slow.

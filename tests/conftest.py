@@ -1,3 +1,4 @@
+import collections
 import json
 import os
 import re
@@ -24,6 +25,13 @@ def pytest_runtest_setup(item):
         pytest.skip("it runs only with --large")
     if item.get_closest_marker("gpu") and sm.num_gpus() == 0:
         pytest.skip("there is no GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(each.longrepr[2].removeprefix("Skipped: ") for each in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count:>5} skipped: {reason}")
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@
 #include "shardmesh/checkpoint/dcp/metadata.h"
 #include "shardmesh/checkpoint/open.h"
 #include "shardmesh/core/hash.h"
+#include "shardmesh/core/json.h"
 #include "shardmesh/core/text.h"
-#include "shardmesh/notation/json_document.h"
 
 namespace shardmesh::checkpoint::dcp {
 namespace {

@@ -130,13 +130,15 @@ void export_folder(const Catalog& from, Catalog& to, const std::string& destinat
 }
 
 void update_config(const Folder& folder, DType dtype, bool is_dequantised) {
-  Config config = read_config(folder.path()).value_or(Config::object());
-  const Config before = config;
-  if (is_dequantised) config.erase("quantization_config");
+  const auto config = read_config(folder.path());
+  if (!config) return;
+  JsonText::Members changes;
+  if (is_dequantised) changes.emplace_back("quantization_config", JsonText());
   for (const char* key : {"dtype", "torch_dtype"}) {
-    if (config.contains(key) && size_of(dtype) > 1) config[key] = name(dtype);
+    if (config->root().find(key) && size_of(dtype) > 1) changes.emplace_back(key, name(dtype));
   }
-  if (config != before) write_config(folder, config);
+  const std::string text = config->root().with(changes);
+  if (text != config->root().with({})) write_small_file(folder, kConfigName, text);
 }
 
 /// Keeps a copied config true to the weights. Of one that was there, it changes only what would

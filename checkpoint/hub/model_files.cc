@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "shardmesh/checkpoint/error.h"
 #include "shardmesh/checkpoint/file.h"
 #include "shardmesh/checkpoint/hub/names.h"
 #include "shardmesh/checkpoint/path.h"
 #include "shardmesh/core/fail.h"
-#include "shardmesh/notation/pasted.h"
+#include "shardmesh/core/replace_file.h"
+#include "shardmesh/core/text.h"
 
 namespace shardmesh::checkpoint {
 namespace {
@@ -29,34 +31,24 @@ std::string read_file(const std::string& path) {
 
 }  // namespace
 
-std::optional<Config> read_config(const std::string& folder) {
+std::unique_ptr<JsonDocument> read_config(const std::string& folder) {
   const std::string path = join_path(folder, kConfigName);
-  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return std::nullopt;
+  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return nullptr;
   try {
-    Config config = Config::parse(decode_text(read_file(path)));
-    if (config.is_object()) return config;
-  } catch (const Config::exception& error) {
+    auto config = std::make_unique<JsonDocument>(decode_text(read_file(path)));
+    if (config->root().kind() == JsonValue::Kind::kObject) return config;
+  } catch (const ParseError& error) {
     fail("export: {} is not valid JSON: {}", quote_path(path), error.what());
   }
   fail("export: {} is not a JSON object; give the model's own", quote_path(path));
 }
 
 void write_small_file(const Folder& folder, std::string_view name, std::string_view content) {
-  const std::string draft = draft_name(name, new_generation());
-  const File file = File::create(join_path(folder.path(), draft));
-  try {
-    file.write(0, content);
-    file.sync();
-    folder.sync();  // What it refers to must be there first.
-    folder.rename(draft, name);
-  } catch (...) {
-    remove_file(file.path());
-    throw;
-  }
-}
-
-void write_config(const Folder& folder, const Config& config) {
-  write_small_file(folder, kConfigName, config.dump(2) + '\n');
+  const std::string path = join_path(folder.path(), name);
+  const std::string draft = join_path(folder.path(), draft_name(name, new_generation()));
+  folder.sync();  // What it refers to must be there first.
+  if (const std::error_code error = replace_file(path, content, {.draft = draft, .durable = true}))
+    fail<CheckpointError>("cannot write {}: {}", quote_path(path), error.message());
 }
 
 void copy_model_files(const std::string& from, const Folder& to) {

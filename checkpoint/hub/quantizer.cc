@@ -43,9 +43,9 @@ bool divides(const BlockShape& block, const StoredTensor& weight) {
   return weight.shape[0] % block[0] == 0 && weight.shape[1] % block[1] == 0;
 }
 
-Config find_config(const Catalog& from, const std::string& destination) {
+std::unique_ptr<JsonDocument> find_config(const Catalog& from, const std::string& destination) {
   for (const std::string& folder : {from.folder, destination}) {
-    if (std::optional<Config> config = read_config(folder)) return *config;
+    if (auto config = read_config(folder)) return config;
   }
   fail(
       "export: a quantised model needs its {}, and there is none beside the weights; copy it into "
@@ -71,7 +71,7 @@ Quantizer::Quantizer(const Catalog& from, const std::string& destination, std::s
   if (std::error_code ignored; fs::equivalent(join_path(from.folder, "."), destination, ignored))
     fail("export: quantising into {} would erase the weights there; choose another folder",
          quote_path(destination));
-  config_ = find_config(from, destination);
+  const auto config = find_config(from, destination);
   choose_weights(options.block.has_value());
 
   // A tied output head has no weight of its own.
@@ -79,11 +79,13 @@ Quantizer::Quantizer(const Catalog& from, const std::string& destination, std::s
   for (const std::string& name : report_.kept) {
     if (module_of(name) != modules[0]) modules.push_back(module_of(name));
   }
-  config_["quantization_config"] = {{"quant_method", "fp8"},
-                                    {"fmt", "e4m3"},
-                                    {"activation_scheme", "dynamic"},
-                                    {"weight_block_size", format_.block},
-                                    {"modules_to_not_convert", modules}};
+  const JsonText description =
+      JsonText::object({{"quant_method", "fp8"},
+                        {"fmt", "e4m3"},
+                        {"activation_scheme", "dynamic"},
+                        {"weight_block_size", Dims{format_.block[0], format_.block[1]}},
+                        {"modules_to_not_convert", modules}});
+  config_ = config->root().with({{"quantization_config", description}});
 }
 
 void Quantizer::choose_weights(bool block_is_given) {
@@ -180,7 +182,7 @@ void Quantizer::quantize(const StoredTensor& weight) {
 }
 
 void Quantizer::write_model_files(const Folder& folder) const {
-  write_config(folder, config_);
+  write_small_file(folder, kConfigName, config_);
   copy_model_files(from_.folder, folder);
 }
 

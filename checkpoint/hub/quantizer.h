@@ -33,7 +33,7 @@ class Quantizer {
   const Catalog& from_;
   QuantizedFormat format_;
   QuantizedExport report_;
-  Config config_;
+  std::string config_;
   const StoredTensor* current_ = nullptr;
   std::vector<std::byte> codes_;
   std::map<std::string, std::vector<std::byte>> scales_;  // By their own names.

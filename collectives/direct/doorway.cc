@@ -8,7 +8,7 @@
 #include <cerrno>
 
 #include "shardmesh/collectives/direct/in_place.h"
-#include "shardmesh/collectives/direct/whereabouts.h"
+#include "shardmesh/collectives/direct/locality.h"
 #include "shardmesh/core/wait.h"
 
 namespace shardmesh::direct {
@@ -35,13 +35,13 @@ bool has_ended(pid_t pid) {
 Doorway::Doorway(const LinkMap& map, std::int32_t self, Socket listener, std::uint64_t secret)
     : map_(map), self_(self), secret_(secret), listener_(std::move(listener)) {
   for (const std::int32_t neighbour : map.neighbours_of(self)) {
-    readable_[neighbour] = can_read(pid(neighbour), map.member(neighbour).whereabouts.probe);
+    readable_[neighbour] = can_read(pid(neighbour), map.member(neighbour).locality.probe);
   }
 }
 
 pid_t Doorway::pid(std::int32_t neighbour) const {
-  const Whereabouts& there = map_.member(neighbour).whereabouts;
-  return there.gpu_container == map_.member(self_).whereabouts.gpu_container ? there.pid : 0;
+  const Locality& there = map_.member(neighbour).locality;
+  return there.gpu_container == map_.member(self_).locality.gpu_container ? there.pid : 0;
 }
 
 void Doorway::wait_for(std::int32_t neighbour, Standing& standing,
@@ -97,7 +97,7 @@ void Doorway::open(const Request& request, std::span<const std::int32_t> peers, 
     Socket::Result result = Socket::Result::kDone;
     standing.wait(standing.name(lower) + " to share memory", [&] {
       if (!passage.socket) {
-        result = Socket::connect(map_.member(lower).whereabouts.socket, passage.socket);
+        result = Socket::connect(map_.member(lower).locality.socket, passage.socket);
       }
       if (passage.socket) result = passage.socket.send(bytes_of(knock), passage.segment.get());
       if (result == Socket::Result::kDone) {

@@ -5,7 +5,7 @@
 
 #include "shardmesh/collectives/background.h"
 #include "shardmesh/collectives/direct/board.h"
-#include "shardmesh/collectives/direct/whereabouts.h"
+#include "shardmesh/collectives/direct/locality.h"
 #include "shardmesh/core/contains.h"
 #include "shardmesh/core/fail.h"
 

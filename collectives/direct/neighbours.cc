@@ -8,7 +8,7 @@
 #include <deque>
 #include <set>
 
-#include "shardmesh/collectives/direct/whereabouts.h"
+#include "shardmesh/collectives/direct/locality.h"
 
 namespace shardmesh::direct {
 namespace {

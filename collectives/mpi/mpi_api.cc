@@ -1,9 +1,11 @@
 #include "shardmesh/collectives/mpi/mpi_api.h"
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <array>
 #include <cstdlib>
+#include <map>
 #include <thread>
 
 #include "shardmesh/collectives/background.h"
@@ -48,8 +50,8 @@ void initialize_until_exit() {
   });
 }
 
-/// Everything here waits for all ranks, and cannot be cancelled.
-int start_blocking() {
+/// Waits for all ranks of MPI's world if it must initialise MPI, and cannot be cancelled.
+void prepare() {
   const Api& api = Api::get();
   int provided = 0;
   int initialized = 0;
@@ -61,22 +63,42 @@ int start_blocking() {
         "initialize: MPI was started without MPI_THREAD_MULTIPLE, which the watchdog "
         "needs; ask MPI_Init_thread for it");
   }
+  static std::atomic<bool> is_watching = false;
+  if (is_watching.exchange(true)) return;
   // Finalising deletes the attributes of MPI_COMM_SELF first, whoever asks for it.
   int key = 0;
   const auto no_copy = [](MPI_Comm, int, void*, void*, void*, int* copied) { return *copied = 0; };
   api.check(api.Comm_create_keyval(no_copy, mark_finalized, &key, nullptr));
   api.check(api.Comm_set_attr(api.predefined<MPI_Comm>("comm_self"), key, nullptr));
+}
 
-  Lifetime& mpi = Lifetime::get();
+/// Waits for all of the communicator's ranks, and cannot be cancelled.
+const Control* duplicate(MPI_Comm original) {
+  prepare();
+  const Api& api = Api::get();
+  auto* const control = new Control;
   MPI_Request request = nullptr;
-  api.check(api.Comm_idup(api.predefined<MPI_Comm>("comm_world"), &mpi.control, &request));
+  api.check(api.Comm_idup(original, &control->comm, &request));
   for (int done = 0; done == 0; std::this_thread::yield()) {
     api.check(api.Test(&request, &done, MPI_STATUS_IGNORE));
   }
-  api.check(api.Comm_set_errhandler(mpi.control, api.predefined<MPI_Errhandler>("errors_return")));
-  api.check(api.Comm_rank(mpi.control, &mpi.rank));
-  return api.Comm_size(mpi.control, &mpi.size);
+  api.check(
+      api.Comm_set_errhandler(control->comm, api.predefined<MPI_Errhandler>("errors_return")));
+  api.check(api.Comm_rank(control->comm, &control->rank));
+  api.check(api.Comm_size(control->comm, &control->size));
+  control->store = make_store(*control);
+  return control;
 }
+
+void check_not_finalized() {
+  int finalized = 0;
+  Api::get().Finalized(&finalized);
+  if (finalized != 0) {
+    fail<Unavailable>("initialize: MPI has been finalised, and cannot start again; finalise last");
+  }
+}
+
+std::atomic<const Control*> current_control = nullptr;
 
 }  // namespace
 
@@ -96,6 +118,11 @@ Api::Api() {
 const Api& Api::get() {
   static const auto* const instance = new Api;
   return *instance;
+}
+
+void* Api::object(const std::string& symbol) const {
+  void* const first = dlsym(RTLD_DEFAULT, symbol.c_str());
+  return first != nullptr ? first : library.require(symbol.c_str());
 }
 
 std::string Api::describe(int status) const {
@@ -118,35 +145,64 @@ void Lifetime::check_running() const {
   if (finalized) throw CommunicationError("MPI has been finalised; call shutdown before that");
 }
 
-void start(int rank, int size, double timeout) {
+const Control& Control::current() { return *current_control; }
+
+std::shared_ptr<Store> store() { return Control::current().store; }
+
+CommunicatorInfo describe_communicator(void* communicator) {
   const Api& api = Api::get();
-  int finalized = 0;
-  api.Finalized(&finalized);
-  if (finalized != 0) {
-    fail<Unavailable>("initialize: MPI has been finalised, and cannot start again; finalise last");
+  check_not_finalized();
+  int initialized = 0;
+  api.Initialized(&initialized);
+  if (initialized == 0) {
+    fail(
+        "initialize: mpi_communicator is given, but the Open MPI at {} has not been initialised; "
+        "call MPI_Init_thread first. With another MPI, give all_gather or a directory",
+        api.library.path_of("MPI_Init"));
   }
+  auto* const comm = static_cast<MPI_Comm>(communicator);
+  if (comm == nullptr || comm == api.predefined<MPI_Comm>("comm_null"))
+    fail("initialize: mpi_communicator is null; only a communicator's own ranks may pass it");
+  int is_inter = 0;
+  api.check(api.Comm_test_inter(comm, &is_inter));
+  if (is_inter != 0) fail("initialize: mpi_communicator is an intercommunicator; merge it first");
+  CommunicatorInfo info;
+  api.check(api.Comm_rank(comm, &info.rank));
+  api.check(api.Comm_size(comm, &info.size));
+  return info;
+}
+
+void start(int rank, int size, double timeout, std::optional<void*> borrowed) {
+  const Api& api = Api::get();
+  check_not_finalized();
   // After a timeout the start goes on, and a later call waits for it again.
-  static const auto* const started = [] {
+  static auto& starts = *new std::map<MPI_Comm, std::shared_future<const Control*>>;
+  auto* const world = api.predefined<MPI_Comm>("comm_world");
+  auto* const original = static_cast<MPI_Comm>(borrowed.value_or(world));
+  if (!starts.contains(original)) {
     // Without this, MPI_Finalize waits for every rank, even a dead one.
-    setenv("OMPI_MCA_async_mpi_finalize", "1", /*overwrite=*/0);
-    return new std::shared_future<int>(in_background(start_blocking));
-  }();
+    if (!borrowed) setenv("OMPI_MCA_async_mpi_finalize", "1", /*overwrite=*/0);
+    starts[original] = in_background([original] { return duplicate(original); });
+  }
+  const std::shared_future<const Control*> started = starts[original];
   Stopwatch stopwatch;
   wait_until([&] {
-    if (is_ready(*started)) return true;
+    if (is_ready(started)) return true;
     if (stopwatch.read() < timeout) return false;
     fail<Timeout>(
         "initialize: rank {} waited {:g} s for MPI to start, so some rank never arrived; "
         "MPI does not say which. Every rank must call initialize",
         rank, timeout);
   });
-  api.check(started->get());
-  if (Lifetime::get().rank != rank || Lifetime::get().size != size) {
+  if (original != world) starts.erase(original);  // MPI may use its handle again.
+  const Control& control = *started.get();
+  if (control.rank != rank || control.size != size) {
     fail(
         "initialize: the launcher says rank {} of {}, but MPI says {} of {}; start the job with "
         "the mpirun of the Open MPI at {}",
-        rank, size, Lifetime::get().rank, Lifetime::get().size, api.library.path_of("MPI_Init"));
+        rank, size, control.rank, control.size, api.library.path_of("MPI_Init"));
   }
+  current_control = &control;
 }
 
 }  // namespace mpi

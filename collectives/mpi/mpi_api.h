@@ -4,9 +4,10 @@
 #include <mpi.h>
 
 #include <atomic>
-#include <functional>
+#include <memory>
 #include <mutex>
 
+#include "shardmesh/collectives/store.h"
 #include "shardmesh/runtime/shared_library.h"
 
 namespace shardmesh::mpi {
@@ -14,10 +15,11 @@ namespace shardmesh::mpi {
 // clang-format off
 #define SHARDMESH_MPI_FUNCTIONS(X) \
   X(Cancel) X(Comm_create_group) X(Comm_create_keyval) X(Comm_free) X(Comm_group) X(Comm_idup) \
-  X(Comm_rank) X(Comm_set_attr) X(Comm_set_errhandler) X(Comm_size) X(Error_string) X(Finalize) \
-  X(Finalized) X(Get_count) X(Get_library_version) X(Group_free) X(Group_incl) X(Iallgather) \
-  X(Iallreduce) X(Ibcast) X(Init_thread) X(Initialized) X(Iprobe) X(Irecv) \
-  X(Ireduce_scatter_block) X(Isend) X(Issend) X(Query_thread) X(Request_free) X(Test) X(Testall)
+  X(Comm_rank) X(Comm_set_attr) X(Comm_set_errhandler) X(Comm_size) X(Comm_test_inter) \
+  X(Error_string) X(Finalize) X(Finalized) X(Get_count) X(Get_library_version) X(Group_free) \
+  X(Group_incl) X(Iallgather) X(Iallreduce) X(Ibcast) X(Init_thread) X(Initialized) X(Iprobe) \
+  X(Irecv) X(Ireduce_scatter_block) X(Isend) X(Issend) X(Query_thread) X(Request_free) X(Test) \
+  X(Testall)
 // clang-format on
 
 /// Open MPI, loaded on first use.
@@ -32,8 +34,10 @@ struct Api {
   /// One of Open MPI's predefined objects, which its header would link to: "comm_world", "byte".
   template <class Handle>
   Handle predefined(const std::string& name) const {
-    return static_cast<Handle>(library.require(("ompi_mpi_" + name).c_str()));
+    return static_cast<Handle>(object("ompi_mpi_" + name));
   }
+  /// A program that names one of the library's objects holds the live copy of it itself.
+  void* object(const std::string& symbol) const;
   std::string describe(int status) const;
   /// Throws CommunicationError unless `status` is success.
   void check(int status) const;
@@ -54,9 +58,21 @@ struct Lifetime {
 
   std::mutex mutex;  ///< Held around the store's calls, so that finalising can wait for them.
   std::atomic<bool> finalized{false};
-  MPI_Comm control = nullptr;
+};
+
+/// The library's duplicate of a job's communicator. It is never freed, since MPI may still be
+/// reading the store's messages.
+struct Control {
+  /// That of the latest `start`.
+  static const Control& current();
+
+  MPI_Comm comm = nullptr;
   int rank = 0;
   int size = 0;
+  std::shared_ptr<Store> store;
 };
+
+/// Values are sent to their readers, by their ranks in the communicator.
+std::shared_ptr<Store> make_store(const Control& control);
 
 }  // namespace shardmesh::mpi

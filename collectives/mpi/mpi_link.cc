@@ -36,7 +36,7 @@ class MpiLink final : public Link {
   MpiLink& operator=(const MpiLink&) = delete;
 
   ~MpiLink() override {
-    store()->erase(tag_key(standing_.self()));
+    control_.store->erase(tag_key(standing_.self()));
     const std::lock_guard lock(Lifetime::get().mutex);
     if (Lifetime::get().finalized || standing_.failed()) return;
     for (auto& group : groups_) api_.Comm_free(&group.second);
@@ -99,14 +99,15 @@ class MpiLink final : public Link {
       if (told_.insert(wire.peer).second) strangers.push_back(wire.peer - first_process_);
     }
     if (!strangers.empty()) {
-      store()->set_for(tag_key(standing_.self()), std::to_string(tag_), strangers);
+      control_.store->set_for(tag_key(standing_.self()), std::to_string(tag_), strangers);
     }
     for (const Wire& wire : receives) {
       if (tags_.contains(wire.peer)) continue;
       std::optional<std::string> tag;
-      standing_.wait(what, [&] { return (tag = store()->get(tag_key(wire.peer))).has_value(); });
+      standing_.wait(what,
+                     [&] { return (tag = control_.store->get(tag_key(wire.peer))).has_value(); });
       tags_[wire.peer] = std::stoi(*tag);
-      store()->erase(tag_key(wire.peer));
+      control_.store->erase(tag_key(wire.peer));
     }
     for (const Wire& w : receives) post(api_.Irecv, w.data, w.bytes, w.peer, tags_[w.peer]);
     for (const Wire& w : sends) post(api_.Isend, w.data, w.bytes, w.peer, tag_);
@@ -130,7 +131,7 @@ class MpiLink final : public Link {
       MPI_Request request = nullptr;
       const int status = function(
           static_cast<char*>(data) + at, static_cast<int>(std::min(kLongestMessage, bytes - at)),
-          api_.byte, process - first_process_, tag, Lifetime::get().control, &request);
+          api_.byte, process - first_process_, tag, control_.comm, &request);
       if (status == MPI_SUCCESS) requests_.push_back(request);
       if (status != MPI_SUCCESS) post_status_ = status;
     }
@@ -149,7 +150,7 @@ class MpiLink final : public Link {
           },
           needs);
     } catch (...) {
-      auto* const none = api_.library.require("ompi_request_null");
+      auto* const none = api_.object("ompi_request_null");
       for (MPI_Request& request : requests_) {
         if (!cancellable || request == none) continue;
         api_.Cancel(&request);
@@ -170,7 +171,7 @@ class MpiLink final : public Link {
     for (const std::int32_t process : group) ranks.push_back(process - first_process_);
     const auto made = std::make_shared<MPI_Comm>();
     const int tag = kNumTags + static_cast<int>(name_ % kNumTags);
-    std::future<int> result = in_background([ranks, made, tag, parent = Lifetime::get().control] {
+    std::future<int> result = in_background([ranks, made, tag, parent = control_.comm] {
       const Api& api = Api::get();
       MPI_Group all = nullptr;
       MPI_Group some = nullptr;
@@ -188,6 +189,7 @@ class MpiLink final : public Link {
   }
 
   const Api& api_ = Api::get();
+  const Control& control_ = Control::current();
   Standing& standing_;
   std::uint64_t name_;
   std::int32_t first_process_;

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "shardmesh/collectives/mpi/mpi_api.h"
-#include "shardmesh/collectives/mpi/mpi_job.h"
 #include "shardmesh/core/error.h"
 
 namespace shardmesh::mpi {
@@ -14,8 +13,10 @@ namespace {
 /// asks for its value.
 class MpiStore final : public Store {
  public:
+  explicit MpiStore(const Control& control) : control_(control) {}
+
   void set(const std::string& key, const std::string& value) override {
-    std::vector<std::int32_t> everyone(mpi_.size);
+    std::vector<std::int32_t> everyone(control_.size);
     std::iota(everyone.begin(), everyone.end(), 0);
     set_for(key, value, everyone);
   }
@@ -26,7 +27,7 @@ class MpiStore final : public Store {
     values_[key] = value;
     const auto message = std::make_shared<std::string>(key + ' ' + value);
     for (const std::int32_t reader : readers) {
-      if (reader != mpi_.rank) unsent_[{reader, key}] = message;
+      if (reader != control_.rank) unsent_[{reader, key}] = message;
     }
     progress();
   }
@@ -79,7 +80,7 @@ class MpiStore final : public Store {
       if (pending.size() >= kMostUntaken) return false;
       MPI_Request request = nullptr;
       if (api_.Issend(message->data(), static_cast<int>(message->size()), api_.byte, address.first,
-                      0, mpi_.control, &request) == MPI_SUCCESS) {
+                      0, control_.comm, &request) == MPI_SUCCESS) {
         pending.push_back({request, message});
       }
       return true;
@@ -95,7 +96,7 @@ class MpiStore final : public Store {
       int found = 0;
       int bytes = 0;
       MPI_Status status;
-      api_.check(api_.Iprobe(MPI_ANY_SOURCE, 0, mpi_.control, &found, &status));
+      api_.check(api_.Iprobe(MPI_ANY_SOURCE, 0, control_.comm, &found, &status));
       if (found == 0) {
         ++misses;
         continue;
@@ -103,7 +104,7 @@ class MpiStore final : public Store {
       api_.check(api_.Get_count(&status, api_.byte, &bytes));
       Pending pending{nullptr, std::make_shared<std::string>(bytes, '\0')};
       api_.check(api_.Irecv(pending.message->data(), bytes, api_.byte, status.MPI_SOURCE, 0,
-                            mpi_.control, &pending.request));
+                            control_.comm, &pending.request));
       receives_[status.MPI_SOURCE].push_back(std::move(pending));
     }
     retire(sends_, [](int, const std::string&) {});
@@ -117,6 +118,7 @@ class MpiStore final : public Store {
   }
 
   const Api& api_ = Api::get();
+  const Control& control_;
   Lifetime& mpi_ = Lifetime::get();
   std::map<std::string, std::string> values_;
   std::map<std::pair<int, std::string>, std::shared_ptr<std::string>> unsent_;
@@ -126,10 +128,8 @@ class MpiStore final : public Store {
 
 }  // namespace
 
-std::shared_ptr<Store> store() {
-  // Never destroyed: MPI may still read the messages in flight.
-  static const auto* const instance = new std::shared_ptr<Store>(std::make_shared<MpiStore>());
-  return *instance;
+std::shared_ptr<Store> make_store(const Control& control) {
+  return std::make_shared<MpiStore>(control);
 }
 
 }  // namespace shardmesh::mpi

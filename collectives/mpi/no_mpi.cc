@@ -14,7 +14,11 @@ LibraryInfo mpi_info() {
 
 namespace mpi {
 
-void start(int /*rank*/, int /*size*/, double /*timeout*/) {
+CommunicatorInfo describe_communicator(void* /*communicator*/) {
+  throw Unavailable(mpi_info().problem);
+}
+
+void start(int /*rank*/, int /*size*/, double /*timeout*/, std::optional<void*> /*borrowed*/) {
   throw Unavailable(mpi_info().problem);
 }
 

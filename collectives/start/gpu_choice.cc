@@ -28,7 +28,7 @@ std::vector<int> choose_gpus(const Topology& topology, const std::vector<Introdu
   return gpus;
 }
 
-int choose_gpu_alone(std::optional<int> wanted, const Launch& launch, int num_gpus) {
+int choose_gpu_alone(std::optional<int> wanted, const LaunchFacts& launch, int num_gpus) {
   return wanted.value_or(launch.local_rank.value_or(launch.rank) % num_gpus);
 }
 

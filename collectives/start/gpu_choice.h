@@ -17,6 +17,6 @@ std::vector<int> choose_gpus(const Topology& topology, const std::vector<Introdu
 
 /// For a process that must choose before it can meet the others, and so knows no hosts. Without a
 /// local rank, the job's ranks take the GPUs in turn.
-int choose_gpu_alone(std::optional<int> wanted, const Launch& launch, int num_gpus);
+int choose_gpu_alone(std::optional<int> wanted, const LaunchFacts& launch, int num_gpus);
 
 }  // namespace shardmesh

@@ -10,6 +10,7 @@
 #include "shardmesh/collectives/status.pb.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/hash.h"
+#include "shardmesh/core/version.h"
 #include "shardmesh/core/wait.h"
 
 namespace shardmesh {
@@ -27,7 +28,7 @@ std::string describe_world(const Topology& topology) {
       jobs.push_back(fmt::format("{} ranks of '{}'", clients[p].task + 1, clients[p].job));
     }
   }
-  return fmt::format("{} on shardmesh {}", fmt::join(jobs, " and "), SHARDMESH_VERSION);
+  return fmt::format("{} on shardmesh {}", fmt::join(jobs, " and "), version());
 }
 
 Hello make_hello(const Topology& topology, const Introduction& self) {
@@ -46,7 +47,7 @@ Hello make_hello(const Topology& topology, const Introduction& self) {
   }
   if (self.wanted_gpu) hello.set_wanted_gpu(*self.wanted_gpu);
   if (self.local_rank) hello.set_local_rank(*self.local_rank);
-  const Whereabouts& at = self.whereabouts;
+  const Locality& at = self.locality;
   hello.set_obstacle(at.obstacle);
   hello.set_kernel(at.kernel);
   hello.set_user(at.user);
@@ -61,8 +62,8 @@ Hello make_hello(const Topology& topology, const Introduction& self) {
 Introduction introduction_in(const Hello& hello) {
   Introduction member{
       .host = hello.host(),
-      .whereabouts = {hello.obstacle(), hello.kernel(), hello.user(), hello.container(),
-                      hello.gpu_container(), hello.socket(), hello.probe(), hello.pid()},
+      .locality = {hello.obstacle(), hello.kernel(), hello.user(), hello.container(),
+                   hello.gpu_container(), hello.socket(), hello.probe(), hello.pid()},
       .has_mpi = hello.has_mpi(),
       .has_gloo = hello.has_gloo(),
       .nccl_host = hello.nccl_host(),

@@ -9,7 +9,7 @@ namespace shardmesh {
 
 /// What decides whether two processes can share memory. They can if both have no obstacle and the
 /// next three fields are equal.
-struct Whereabouts {
+struct Locality {
   std::string obstacle;  ///< Why this process shares with nobody; empty if it can.
   std::string kernel;
   std::string user;
@@ -29,7 +29,7 @@ struct Introduction {
   };
 
   std::string host;
-  Whereabouts whereabouts;
+  Locality locality;
   bool has_mpi = false;
   bool has_gloo = false;
 

@@ -6,7 +6,7 @@
 #include <array>
 
 #include "shardmesh/collectives/background.h"
-#include "shardmesh/collectives/direct/whereabouts.h"
+#include "shardmesh/collectives/direct/locality.h"
 #include "shardmesh/collectives/library_info.h"
 #include "shardmesh/collectives/mpi/mpi_job.h"
 #include "shardmesh/collectives/nccl/nccl_job.h"
@@ -34,10 +34,13 @@ void check_options(const JobOptions& options) {
   if (std::count(ways.begin(), ways.end(), true) > 1) {
     fail("initialize: give only one of directory, store, all_gather, unique_id and a communicator");
   }
+  if (options.mpi_communicator &&
+      (options.all_gather || !options.unique_id.empty() || options.nccl_communicator != nullptr))
+    fail("initialize: mpi_communicator goes with a directory, a store, or nothing else");
 }
 
 /// Jobs are in the order of their names. Hosts and GPUs are filled in after the meeting.
-Topology list_clients(const JobOptions& options, const Launch& launch) {
+Topology list_clients(const JobOptions& options, const LaunchFacts& launch) {
   const std::string name = !options.job.empty() ? options.job
                            : launch.size > 1    ? "worker"
                                                 : "localhost";
@@ -64,7 +67,8 @@ Topology list_clients(const JobOptions& options, const Launch& launch) {
   return topology;
 }
 
-std::shared_ptr<Store> choose_store(const JobOptions& options, const Launch& launch, bool has_mpi) {
+std::shared_ptr<Store> choose_store(const JobOptions& options, const LaunchFacts& launch,
+                                    bool has_mpi) {
   if (options.store) return options.store;
   if (!launch.directory.empty()) return make_directory_store(launch.directory);
   if (options.jobs.size() > 1) {
@@ -80,7 +84,7 @@ std::shared_ptr<Store> choose_store(const JobOptions& options, const Launch& lau
       launch.rank, launch.size);
 }
 
-Introduction introduce(const JobOptions& options, const Launch& launch, bool peer_access,
+Introduction introduce(const JobOptions& options, const LaunchFacts& launch, bool peer_access,
                        direct::Socket& listener) {
   std::array<char, 256> machine{};
   gethostname(machine.data(), machine.size() - 1);
@@ -90,7 +94,7 @@ Introduction introduce(const JobOptions& options, const Launch& launch, bool pee
                     .wanted_gpu = options.gpu,
                     .local_rank = launch.local_rank,
                     .nccl_host = environment("NCCL_HOSTID").value_or(machine.data())};
-  self.whereabouts = direct::find_whereabouts(options.direct, listener);
+  self.locality = direct::find_locality(options.direct, listener);
   for (const GpuInfo& gpu : list_gpus()) {
     const auto ordinal = static_cast<int>(self.gpus.size());
     self.gpus.push_back({gpu.uuid, peer_access ? gpus_in_reach(ordinal) : 0});
@@ -99,13 +103,14 @@ Introduction introduce(const JobOptions& options, const Launch& launch, bool pee
 }
 
 /// With only NCCL between the processes, each counts as a host, and only its own GPU matters.
-Meeting assume_meeting(const JobOptions& options, const Launch& launch, const Topology& topology) {
+Meeting assume_meeting(const JobOptions& options, const LaunchFacts& launch,
+                       const Topology& topology) {
   check_gpu(0);
   const int count = gpu_support().num_gpus;
   Meeting meeting;
   for (std::size_t p = 0; p < topology.clients.size(); ++p) {
     meeting.members.push_back({.host = std::to_string(p),
-                               .whereabouts = {.obstacle = "only NCCL joins the job's processes"},
+                               .locality = {.obstacle = "only NCCL joins the job's processes"},
                                .gpus = std::vector<Introduction::Gpu>(count),
                                .wanted_gpu = choose_gpu_alone(options.gpu, launch, count),
                                .nccl_host = std::to_string(p)});
@@ -115,8 +120,8 @@ Meeting assume_meeting(const JobOptions& options, const Launch& launch, const To
 }
 
 /// Any call of a store may block for ever, so another thread makes them while this one keeps time.
-void meet_through_store(const JobOptions& options, const Launch& launch, const Introduction& self,
-                        Membership& joined) {
+void meet_through_store(const JobOptions& options, const LaunchFacts& launch,
+                        const Introduction& self, Membership& joined) {
   const auto given_up = std::make_shared<std::atomic<bool>>(false);
   std::future<Membership> met = in_background([=, own = self, all = joined.topology]() mutable {
     Membership found;
@@ -171,7 +176,19 @@ Membership join(const JobOptions& given, bool peer_access) {
       options.size = info.size;
     }
   }
-  const Launch launch = detect_launch(options);
+  if (options.mpi_communicator) {
+    const mpi::CommunicatorInfo info = mpi::describe_communicator(*options.mpi_communicator);
+    if (options.rank.value_or(info.rank) != info.rank ||
+        options.size.value_or(info.size) != info.size) {
+      fail(
+          "initialize: this is rank {} of {} in mpi_communicator, but rank and size say otherwise; "
+          "leave them out",
+          info.rank, info.size);
+    }
+    options.rank = info.rank;
+    options.size = info.size;
+  }
+  const LaunchFacts launch = detect_launch(options);
   Membership joined{list_clients(options, launch)};
   if (joined.topology.clients.size() == 1) return joined;
   if (options.gpu) check_gpu(*options.gpu);
@@ -184,7 +201,8 @@ Membership join(const JobOptions& given, bool peer_access) {
     joined.meeting = meet(options.all_gather, joined.topology, self);
   } else {
     self.has_mpi = launch.under_mpi && mpi_info().usable();
-    if (self.has_mpi) mpi::start(launch.rank, launch.size, options.timeout);
+    if (self.has_mpi)
+      mpi::start(launch.rank, launch.size, options.timeout, options.mpi_communicator);
     meet_through_store(options, launch, self, joined);
   }
   add_hosts(joined.meeting, joined.topology);

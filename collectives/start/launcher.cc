@@ -19,7 +19,7 @@ constexpr Variables kOpenMpi = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
                                 "OMPI_COMM_WORLD_LOCAL_RANK"};
 constexpr Variables kOtherMpi = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"};
 
-std::optional<Launch> read(const Variables& names) {
+std::optional<LaunchFacts> read(const Variables& names) {
   const std::optional<int> rank = environment_count(names.rank);
   const std::optional<int> size = environment_count(names.size);
   if (rank.has_value() != size.has_value()) {
@@ -29,16 +29,16 @@ std::optional<Launch> read(const Variables& names) {
         rank ? names.rank : names.size, rank ? names.size : names.rank);
   }
   if (!rank) return std::nullopt;
-  return Launch{*rank, *size, environment_count(names.local_rank)};
+  return LaunchFacts{*rank, *size, environment_count(names.local_rank)};
 }
 
-std::optional<Launch> read_slurm() {
+std::optional<LaunchFacts> read_slurm() {
   if (environment("SLURM_STEP_NUM_TASKS")) {
     return read({"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"});
   }
   // A job that asked for no number of tasks has one, and only its rank is set.
   if (!environment("SLURM_NTASKS")) return std::nullopt;
-  std::optional<Launch> launch = read({"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"});
+  std::optional<LaunchFacts> launch = read({"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"});
   if (launch && launch->size > 1 && environment("SLURM_JOB_ID") && !environment("SLURM_STEP_ID")) {
     fail(
         "initialize: the Slurm job has {} tasks, but sbatch runs its script only once, so the "
@@ -50,9 +50,9 @@ std::optional<Launch> read_slurm() {
 }
 
 /// The innermost launcher wins: torchrun may run under mpirun or srun, and mpirun under Slurm.
-Launch from_environment() {
+LaunchFacts from_environment() {
   if (const auto own = read(kOwn)) return *own;
-  const std::optional<Launch> mpi = read(kOpenMpi);
+  const std::optional<LaunchFacts> mpi = read(kOpenMpi);
   if (const auto torch = read(kTorch)) {
     if (mpi && mpi->size > 1 && !environment("TORCHELASTIC_RUN_ID") &&
         (mpi->rank != torch->rank || mpi->size != torch->size)) {
@@ -65,7 +65,7 @@ Launch from_environment() {
   }
   if (mpi) return *mpi;
   if (const auto other = read(kOtherMpi)) return *other;
-  return read_slurm().value_or(Launch{});
+  return read_slurm().value_or(LaunchFacts{});
 }
 
 /// A program that numbers its ranks itself still sits where its launcher put it.
@@ -79,11 +79,12 @@ std::optional<int> local_rank_of_any_launcher() {
 
 }  // namespace
 
-Launch detect_launch(const JobOptions& options) {
+LaunchFacts detect_launch(const JobOptions& options) {
   if (options.rank.has_value() != options.size.has_value()) {
     fail("initialize: only one of rank and size is given; give both, or neither");
   }
-  Launch launch = options.rank ? Launch{*options.rank, *options.size} : from_environment();
+  LaunchFacts launch =
+      options.rank ? LaunchFacts{*options.rank, *options.size} : from_environment();
   if (options.rank) launch.local_rank = local_rank_of_any_launcher();
   if (launch.size < 1 || launch.size > limits::kDevices || launch.rank < 0 ||
       launch.rank >= launch.size) {
@@ -94,10 +95,12 @@ Launch detect_launch(const JobOptions& options) {
     return environment_count(names.rank) == launch.rank &&
            environment_count(names.size) == launch.size;
   };
-  launch.under_mpi = launch.size > 1 && describes_job(kOpenMpi);
+  launch.under_mpi = launch.size > 1 && (options.mpi_communicator || describes_job(kOpenMpi));
   launch.under_torch = describes_job(kTorch);
-  launch.directory = options.directory.empty() ? environment("SHARDMESH_DIRECTORY").value_or("")
-                                               : options.directory;
+  launch.directory = options.directory;
+  // The jobs of two communicators would both meet in the environment's.
+  if (launch.directory.empty() && !options.mpi_communicator)
+    launch.directory = environment("SHARDMESH_DIRECTORY").value_or("");
   if (const auto id = environment("SLURM_JOB_ID")) {
     launch.slurm_directory =
         fmt::format("{}/.shardmesh/{}.{}", environment("SLURM_SUBMIT_DIR").value_or("."), *id,

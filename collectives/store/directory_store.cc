@@ -1,15 +1,12 @@
 #include "shardmesh/collectives/store/directory_store.h"
 
-#include <unistd.h>
-
-#include <cerrno>
 #include <cstdio>
-#include <cstring>
 #include <filesystem>
 #include <fstream>
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/fresh_path.h"
+#include "shardmesh/core/replace_file.h"
 #include "shardmesh/core/text.h"
 
 namespace shardmesh {
@@ -29,15 +26,8 @@ class DirectoryStore : public Store {
   }
 
   void set(const std::string& key, const std::string& value) override {
-    const std::string partial = fmt::format("{}.{}.partial", path(key), getpid());
-    std::ofstream out(partial, std::ios::binary);
-    out.write(value.data(), std::ssize(value));
-    out.close();
-    if (!out || std::rename(partial.c_str(), path(key).c_str()) != 0) {
-      const std::string reason = std::strerror(errno);
-      std::remove(partial.c_str());
-      fail<CommunicationError>("cannot write {}: {}", quote(path(key)), reason);
-    }
+    if (const std::error_code error = replace_file(path(key), value))
+      fail<CommunicationError>("cannot write {}: {}", quote(path(key)), error.message());
   }
 
   std::optional<std::string> get(const std::string& key) override {

@@ -124,14 +124,14 @@ void BoundConversion::run(const Queues& queues) {
       if (step.binding)
         shardmesh::run(*conversion_.steps_[s].executable, std::ref(bind), resources_, queues);
       for (const auto& [memory, kernel] : step.kernels)
-        resources_.launches += kernel->run(queues[memory]);
+        resources_.count(&DeviceStats::launches, kernel->run(queues[memory]));
     }
   } catch (...) {
     queues.mark();
     fail_peers(s + 1);
     throw;
   }
-  resources_.bytes_written += bytes_written_;
+  resources_.count(&DeviceStats::bytes_written, bytes_written_);
   queues.mark();
 }
 

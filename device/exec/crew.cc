@@ -109,7 +109,7 @@ void Crew::run(const RunContext& context, const Queues& queues) {
     link.queue_as_owner(loan_->seat_at(launcher), /*signal=*/false, /*wait=*/true, queue);
   }
   if (loan_) loan_->end_run();
-  context.resources.bytes_sent += bytes_sent_;
+  context.resources.count(&DeviceStats::bytes_sent, bytes_sent_);
   count_carried(LinkKind::kCudaIpc, bytes_sent_);
   if (!launches()) executable_.steps()->run(context, queues);  // For its host memory.
 }

@@ -60,12 +60,12 @@ void Exchange::run(const RunContext& context, const Queues& queues) const {
   if (collective_) run_collective(context, queues);
   if (num_messages() == 0) return;
   Resources& counters = context.resources;
-  ++counters.exchanges;
+  counters.count(&DeviceStats::exchanges);
   for (const Ends* ends : {&across_bus_, &between_gpus_, &by_nccl_, &by_host_}) {
-    counters.messages_sent += std::ssize(ends->sends);
+    counters.count(&DeviceStats::messages_sent, std::ssize(ends->sends));
   }
-  counters.bytes_sent += bytes_sent_;
-  counters.bytes_sent_between_hosts += bytes_sent_between_hosts_;
+  counters.count(&DeviceStats::bytes_sent, bytes_sent_);
+  counters.count(&DeviceStats::bytes_sent_between_hosts, bytes_sent_between_hosts_);
   if (between_gpus_.size() > 0) run_between_gpus(context, queues);
   if (by_nccl_.size() > 0) {
     run_remote(by_nccl_, Memory::gpu(context.call->links().gpu()), context, queues);
@@ -75,7 +75,7 @@ void Exchange::run(const RunContext& context, const Queues& queues) const {
 }
 
 void Exchange::run_collective(const RunContext& context, const Queues& queues) const {
-  ++context.resources.native_collectives;
+  context.resources.count(&DeviceStats::native_collectives);
   Collectives& library = collective_memory_.is_gpu()
                              ? static_cast<Collectives&>(context.call->links().nccl())
                              : context.call->mpi();

@@ -111,7 +111,7 @@ void Loan::do_duties(std::int32_t launcher, const RunContext& context, const Que
     if (p % 2 == 1) context.call->gpu_link().queue_window(seat_at(launcher), queue);
     if (!duties.programs[p]) continue;
     duties.programs[p]->run(bases, queue);
-    ++context.resources.launches;
+    context.resources.count(&DeviceStats::launches);
   }
   count_carried(LinkKind::kGpuWindow, duties.bytes);
 }

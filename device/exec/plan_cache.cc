@@ -49,17 +49,14 @@ bool PlanCache::Item::matches(const Request& other) const {
 }
 
 std::shared_ptr<const void> PlanCache::find_any(const Query& query) {
-  const std::uint64_t hash = query.hash();
-  const std::lock_guard lock(mutex_);
-  if (const auto found = by_hash_.find(hash); found != by_hash_.end()) {
-    const Entry& entry = *found->second;
+  if (const auto found = entries_.find(query.hash())) {
+    const Entry& entry = **found;
     if (entry.session == &query.session && entry.operation == query.operation &&
         entry.options == query.options && entry.pools_own_gpus == query.pools_own_gpus &&
         entry.settings == query.settings &&
         std::equal(entry.items.begin(), entry.items.end(), query.requests.begin(),
                    query.requests.end(), std::mem_fn(&Item::matches))) {
       ++hits_;
-      by_age_.splice(by_age_.end(), by_age_, found->second);
       return entry.compiled;
     }
   }
@@ -69,45 +66,23 @@ std::shared_ptr<const void> PlanCache::find_any(const Query& query) {
 
 void PlanCache::insert_any(const Query& query, std::shared_ptr<const void> compiled,
                            std::int64_t cost) {
-  Entry entry{query.hash(),       std::string(query.operation),
-              query.options,      query.pools_own_gpus,
-              query.settings,     {},
-              &query.session,     cost,
+  Entry entry{std::string(query.operation),
+              query.options,
+              query.pools_own_gpus,
+              query.settings,
+              {},
+              &query.session,
               std::move(compiled)};
   for (const Request& r : query.requests) {
     entry.items.push_back({Form(r.source), Form(r.out), r.layout, r.dtype});
   }
-  std::list<Entry> evicted;  // Destroyed after the lock is released.
-  const std::lock_guard lock(mutex_);
-  if (const auto found = by_hash_.find(entry.hash); found != by_hash_.end()) {
-    evict(found->second, evicted);
-  }
-  bytes_ += cost;
-  const auto added = by_age_.insert(by_age_.end(), std::move(entry));
-  by_hash_[added->hash] = added;
-  // The newest stays whatever its cost, so that a loop over one huge batch is planned once.
-  while (std::ssize(by_age_) > most_plans_ || (bytes_ > most_bytes_ && by_age_.size() > 1)) {
-    evict(by_age_.begin(), evicted);
-  }
-}
-
-void PlanCache::evict(std::list<Entry>::iterator entry, std::list<Entry>& evicted) {
-  bytes_ -= entry->cost;
-  by_hash_.erase(entry->hash);
-  evicted.splice(evicted.end(), by_age_, entry);
-}
-
-void PlanCache::clear() {
-  std::list<Entry> evicted;
-  const std::lock_guard lock(mutex_);
-  while (!by_age_.empty()) evict(by_age_.begin(), evicted);
+  entries_.replace(query.hash(), std::make_shared<const Entry>(std::move(entry)), cost);
 }
 
 void PlanCache::add_stats(DeviceStats& stats) const {
-  const std::lock_guard lock(mutex_);
   stats.plan_hits = hits_;
   stats.plan_misses = misses_;
-  stats.plans_cached = std::ssize(by_age_);
+  stats.plans_cached = std::ssize(entries_);
 }
 
 }  // namespace shardmesh

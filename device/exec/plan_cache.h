@@ -1,22 +1,22 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
-#include <list>
 #include <memory>
 #include <span>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "shardmesh/collectives/session.h"
-#include "shardmesh/core/fork.h"
+#include "shardmesh/core/lru_cache.h"
 #include "shardmesh/device/exec/request.h"
 #include "shardmesh/device/options.h"
 
 namespace shardmesh {
 
-/// Compiled plans, bounded in number and in memory; the least recently used go first. It keeps no
-/// tensor's memory alive. Threads may share it.
+/// Compiled plans, bounded in number and in memory. The newest stays whatever its size, so that a
+/// loop over one huge batch is planned once. It keeps no tensor's memory alive. Threads may share
+/// it.
 class PlanCache {
  public:
   struct Query {
@@ -30,8 +30,7 @@ class PlanCache {
     std::uint64_t hash() const;
   };
 
-  PlanCache(std::int64_t most_plans, std::int64_t most_bytes)
-      : most_plans_(most_plans), most_bytes_(most_bytes) {}
+  PlanCache(std::int64_t most_plans, std::int64_t most_bytes) : entries_(most_plans, most_bytes) {}
 
   /// Null on a miss. `Compiled` is Conversion if a request has a quantised end, or else Executable.
   template <class Compiled>
@@ -42,7 +41,7 @@ class PlanCache {
   void insert(const Query& query, const std::shared_ptr<Compiled>& compiled) {
     insert_any(query, compiled, compiled->cost());
   }
-  void clear();
+  void clear() { entries_.clear(); }
   void add_stats(DeviceStats& stats) const;
 
  private:
@@ -64,29 +63,21 @@ class PlanCache {
     bool matches(const Request& other) const;
   };
   struct Entry {
-    std::uint64_t hash;
     std::string operation;
     PlanOptions options;
     bool pools_own_gpus;
     std::uint32_t settings;
     std::vector<Item> items;
     const Session* session;  ///< What is compiled keeps it alive.
-    std::int64_t cost;
     std::shared_ptr<const void> compiled;
   };
 
   std::shared_ptr<const void> find_any(const Query& query);
   void insert_any(const Query& query, std::shared_ptr<const void> compiled, std::int64_t cost);
-  void evict(std::list<Entry>::iterator entry, std::list<Entry>& evicted);
 
-  std::int64_t most_plans_;
-  std::int64_t most_bytes_;
-  mutable ShortMutex mutex_;
-  std::list<Entry> by_age_;
-  std::unordered_map<std::uint64_t, std::list<Entry>::iterator> by_hash_;
-  std::int64_t bytes_ = 0;
-  std::int64_t hits_ = 0;
-  std::int64_t misses_ = 0;
+  LruCache<std::uint64_t, std::shared_ptr<const Entry>> entries_;  // By hash.
+  std::atomic<std::int64_t> hits_ = 0;
+  std::atomic<std::int64_t> misses_ = 0;
 };
 
 }  // namespace shardmesh

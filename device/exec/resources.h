@@ -3,22 +3,27 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include "shardmesh/runtime/caching_allocator.h"
+
+#include "shardmesh/device/options.h"
 
 namespace shardmesh {
 
+using Counter = std::int64_t DeviceStats::*;
+
 /// What a Device shares with the transfers that it makes, which may outlive it.
-struct Resources {
+class Resources {
+ public:
+  void count(Counter counter, std::int64_t amount = 1) {
+    std::atomic_ref(counted_.*counter).fetch_add(amount, std::memory_order_relaxed);
+  }
+  /// What has been counted, and the built-in allocator's figures.
+  DeviceStats stats();
+
   std::shared_ptr<CachingAllocator> built_in = std::make_shared<CachingAllocator>();
   std::shared_ptr<Allocator> allocator = built_in;
 
-  std::atomic<std::int64_t> launches{0};
-  std::atomic<std::int64_t> bytes_written{0};
-  std::atomic<std::int64_t> exchanges{0};
-  std::atomic<std::int64_t> native_collectives{0};
-  std::atomic<std::int64_t> messages_sent{0};
-  std::atomic<std::int64_t> bytes_sent{0};
-  std::atomic<std::int64_t> bytes_sent_between_hosts{0};
+ private:
+  DeviceStats counted_;
 };
 
 }  // namespace shardmesh

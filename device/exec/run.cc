@@ -76,7 +76,7 @@ void run(const Executable& executable, const std::function<Binding&()>& bind, Re
     binding = &bind();
   }
   const ProfilerRange range = executable.trace().run();
-  resources.bytes_written += executable.bytes_written();
+  resources.count(&DeviceStats::bytes_written, executable.bytes_written());
   const RunContext context{executable.session(), resources, *binding};
   try {
     turn ? run_with_others(executable, *turn, context, queues)

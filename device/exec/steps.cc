@@ -200,7 +200,7 @@ void Steps::run_step(const Step& step, const RunContext& context, const Queues& 
           gated ? gate->before(launch.window_owners, first, queue) : nullptr;
       launch.program->run(context.binding.bases_for(launch.rank), queue, guard);
       if (gated) gate->after(launch.window_owners, queue);
-      ++counters.launches;
+      counters.count(&DeviceStats::launches);
       first = false;
     }
   };
@@ -208,9 +208,9 @@ void Steps::run_step(const Step& step, const RunContext& context, const Queues& 
     launch_all();
   } else {
     first = false;
-    ++counters.exchanges;
-    counters.messages_sent += step.flow.num_customers();
-    counters.bytes_sent += step.flow.bytes_sent();
+    counters.count(&DeviceStats::exchanges);
+    counters.count(&DeviceStats::messages_sent, step.flow.num_customers());
+    counters.count(&DeviceStats::bytes_sent, step.flow.bytes_sent());
     // The host's rank comes first.
     step.flow.run(context.call->neighbours(), context.binding.bases_for(0), launch_all);
   }

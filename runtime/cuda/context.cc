@@ -11,18 +11,18 @@
 namespace shardmesh::cuda {
 namespace {
 
-struct Driver {
+struct ContextApi {
   CUresult (*get_current)(CUcontext*) = nullptr;
   CUresult (*set_current)(CUcontext) = nullptr;
 
-  Driver() {
+  ContextApi() {
     driver_library().load(get_current, "cuCtxGetCurrent");
     driver_library().load(set_current, "cuCtxSetCurrent");
   }
 };
 
-const Driver& driver() {
-  static const Driver instance;
+const ContextApi& context_api() {
+  static const ContextApi instance;
   return instance;
 }
 
@@ -49,27 +49,27 @@ void check(cudaError_t status, const char* call) {
 
 DeviceScope::DeviceScope(int ordinal) {
   static std::array<std::atomic<CUcontext>, kMostGpus> contexts;
-  driver().get_current(&previous_);
+  context_api().get_current(&previous_);
   CUcontext wanted = contexts.at(ordinal);
   if (wanted == nullptr) {
     check(cudaSetDevice(ordinal), "cudaSetDevice");
-    driver().get_current(&wanted);
+    context_api().get_current(&wanted);
     contexts[ordinal] = wanted;
   } else if (wanted != previous_) {
-    driver().set_current(wanted);
+    context_api().set_current(wanted);
   }
   switched_ = wanted != previous_;
 }
 
 DeviceScope::~DeviceScope() {
-  if (switched_) driver().set_current(previous_);
+  if (switched_) context_api().set_current(previous_);
 }
 
 bool record_context(cudaEvent_t event) {
   static const auto record =
       reinterpret_cast<CUresult (*)(CUcontext, CUevent)>(driver_library().find("cuCtxRecordEvent"));
   CUcontext context = nullptr;
-  driver().get_current(&context);
+  context_api().get_current(&context);
   return record != nullptr && record(context, event) == CUDA_SUCCESS;
 }
 

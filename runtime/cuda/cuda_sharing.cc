@@ -21,13 +21,13 @@ namespace {
   X(MemSetAccess) X(MemUnmap) X(PointerGetAttributes) X(StreamBatchMemOp_v2)
 // clang-format on
 
-struct Driver {
-  static const Driver& get() {
-    static const Driver instance;
+struct SharingApi {
+  static const SharingApi& get() {
+    static const SharingApi instance;
     return instance;
   }
 
-  Driver() {
+  SharingApi() {
 #define SHARDMESH_LOAD(name) driver_library().load(name, "cu" #name);
     SHARDMESH_SHARING_FUNCTIONS(SHARDMESH_LOAD)
 #undef SHARDMESH_LOAD
@@ -125,7 +125,7 @@ class CudaSharing final : public GpuSharing {
     CUdeviceptr start = 0;
     driver_.check(driver_.MemAddressReserve(&start, bytes, 0, 0, 0), "cuMemAddressReserve");
     return undone_by(reinterpret_cast<void*>(start),
-                     [=](void*) { Driver::get().MemAddressFree(start, bytes); });
+                     [=](void*) { SharingApi::get().MemAddressFree(start, bytes); });
   }
 
   std::shared_ptr<char> open_piece(int descriptor, char* at, std::int64_t bytes) const override {
@@ -139,7 +139,7 @@ class CudaSharing final : public GpuSharing {
     const CUresult status = driver_.MemMap(start, bytes, 0, handle, 0);
     driver_.MemRelease(handle);  // The mapping keeps the memory.
     driver_.check(status, "cuMemMap");
-    auto mapping = undone_by(at, [=](void*) { Driver::get().MemUnmap(start, bytes); });
+    auto mapping = undone_by(at, [=](void*) { SharingApi::get().MemUnmap(start, bytes); });
     const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, ordinal_},
                                  CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     driver_.check(driver_.MemSetAccess(start, bytes, &access, 1), "cuMemSetAccess");
@@ -214,7 +214,7 @@ class CudaSharing final : public GpuSharing {
             }};
   }
 
-  const Driver& driver_ = Driver::get();
+  const SharingApi& driver_ = SharingApi::get();
   int ordinal_;
   std::vector<std::shared_ptr<char>> guards_;
   std::size_t num_guards_ = 0;

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "shardmesh/collectives/direct/whereabouts.h"
+#include "shardmesh/collectives/direct/locality.h"
 #include "shardmesh/collectives/nccl/nccl_job.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"

@@ -1,6 +1,6 @@
 #include "shardmesh/sync/data/source.h"
 
-#include "shardmesh/collectives/direct/whereabouts.h"
+#include "shardmesh/collectives/direct/locality.h"
 #include "shardmesh/collectives/nccl/pair.h"
 #include "shardmesh/sync/data/mapped.h"
 #include "shardmesh/sync/problem.h"

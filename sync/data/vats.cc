@@ -5,6 +5,7 @@
 #include "shardmesh/checkpoint/copies.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/device/exec/engine.h"
 #include "shardmesh/device/exec/resources.h"
 #include "shardmesh/device/tensor/whole.h"
 #include "shardmesh/plan/mosaic.h"
@@ -16,7 +17,7 @@ namespace {
 using quantize::Ruler;
 
 constexpr std::string_view kOperation = "Subscriber";
-constexpr std::int64_t kAlignment = 256;
+constexpr std::int64_t kVatAlignment = 256;
 
 /// A part, and the number of a quantised tensor among its view's.
 using Use = std::pair<NamedPart, std::size_t>;
@@ -156,7 +157,7 @@ Vats::Vat::Vat(const Quantized& tensor, std::size_t component, const std::vector
     const Dims sizes = local_shape(array.ranges);
     if (a > 0 && num_elements(sizes) == num_elements(plane(a).shape())) continue;
     array.offset = bytes;
-    bytes += round_up(num_elements(sizes) * size_of(array.dtype), kAlignment);
+    bytes += round_up(num_elements(sizes) * size_of(array.dtype), kVatAlignment);
   }
 }
 
@@ -191,8 +192,8 @@ Vats::Vats(std::span<const NamedPart> parts, const Catalogue& published, std::in
       used = vat.offset + vat.bytes;
       most = std::max(most, used);
     }
-    const auto buffer = std::make_shared<Buffer>(memory, most, device_.resources()->allocator,
-                                                 backend(memory).queue({}));
+    const auto buffer = std::make_shared<Buffer>(
+        memory, most, Engine::of(device_).resources()->allocator, backend(memory).queue({}));
     const Tensor staging(buffer, buffer->data(), DType::kUInt8, {{most}, {1}, memory}, 0);
     for (const Vat& vat : vats) {
       if (vat.offset == 0) rounds_.push_back({memory});

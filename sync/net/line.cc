@@ -14,7 +14,7 @@
 #include <cstring>
 
 #include "shardmesh/collectives/background.h"
-#include "shardmesh/collectives/direct/whereabouts.h"
+#include "shardmesh/collectives/direct/locality.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
 
@@ -86,7 +86,7 @@ wire::Place find_place() {
   std::array<char, 256> machine{};
   gethostname(machine.data(), machine.size() - 1);
   direct::Socket unused;
-  const Whereabouts found = direct::find_whereabouts(std::nullopt, unused);
+  const Locality found = direct::find_locality(std::nullopt, unused);
   wire::Place place;
   place.set_host(environment("SHARDMESH_HOST").value_or(machine.data()));
   if (found.obstacle.empty()) place.set_neighbourhood(found.kernel + found.user + found.container);

@@ -13,16 +13,17 @@ import safetensors.numpy
 COMMANDS = ["show", "check", "convert", "plan", "inspect", "reshard", "doctor"]
 
 
-def on_terminal(cli, *args, **env):
+def on_terminal(cli, *args, code, **env):
     reader, writer = pty.openpty()
     base = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"}
-    with subprocess.Popen([cli.path, *args], stdout=writer, stderr=writer, env=base | env):
+    with subprocess.Popen([cli.path, *args], stdout=writer, stderr=writer, env=base | env) as child:
         os.close(writer)
         out = b""
         with contextlib.suppress(OSError):  # Linux ends a terminal with EIO.
             while chunk := os.read(reader, 4096):
                 out += chunk
     os.close(reader)
+    assert child.returncode == code, out
     return out.decode()
 
 
@@ -66,12 +67,16 @@ def test_wrong_usage_exits_with_2(cli, args, message):
     assert message in cli.error(*args, code=2, stdin=b"x=2:[x]")
 
 
-@pytest.mark.parametrize("args", [["show", "x=2:[x]", "--shape", "4"], ["check", "x=2:[y]"]])
-def test_colour_only_on_a_terminal_that_wants_it(cli, args):
-    coloured = on_terminal(cli, *args)
+@pytest.mark.parametrize(
+    ("args", "code"), [(["show", "x=2:[x]", "--shape", "4"], 0), (["check", "x=2:[y]"], 1)]
+)
+def test_colour_only_on_a_terminal_that_wants_it(cli, args, code):
+    coloured = on_terminal(cli, *args, code=code)
     assert "\x1b[" in coloured
-    assert re.sub(r"\x1b\[[\d;]*m", "", coloured) == on_terminal(cli, *args, NO_COLOR="1")
-    assert "\x1b" not in on_terminal(cli, *args, TERM="dumb")
+    assert re.sub(r"\x1b\[[\d;]*m", "", coloured) == on_terminal(
+        cli, *args, code=code, NO_COLOR="1"
+    )
+    assert "\x1b" not in on_terminal(cli, *args, code=code, TERM="dumb")
     assert "\x1b" not in "".join(cli.run(*args)[1:])
 
 

@@ -241,3 +241,10 @@ def test_check_as_json(cli):
 
 def test_a_damaged_proto_gets_one_error(cli):
     assert len(cli.error("check", "0a031201ff").splitlines()) == 1
+
+
+def test_thousands_of_ranges_survive_json(cli):
+    ranges = [[[k, k + 1] for k in range(piece, 6000, 2)] for piece in (0, 1)]
+    given = {"mesh": "x=2", "splits": [{"axes": ["x"], "ranges": ranges}]}
+    written = cli.out("convert", "-", "--to", "json", stdin=json.dumps(given).encode())
+    assert json.loads(written)["splits"] == given["splits"]

@@ -10,9 +10,9 @@
 namespace shardmesh::testing {
 namespace {
 
-using Processes = std::vector<std::int32_t>;
+using ProcessList = std::vector<std::int32_t>;
 
-void expect_survivors_lost(GossipSimulation& job, const Processes& expected) {
+void expect_survivors_lost(GossipSimulation& job, const ProcessList& expected) {
   for (GossipSimulation::Process& process : job.all) {
     std::ranges::sort(process.lost);
     if (!process.stopped) {
@@ -53,7 +53,7 @@ TEST(GossipTest, AJobHearsAtOnceThatAnotherOfItsSizeHasDiedWhole) {
   for (const std::int32_t first : {0, 200}) {
     GossipSimulation job(400, /*liveness=*/1);
     job.run(0.2);
-    Processes victims(200);
+    ProcessList victims(200);
     std::iota(victims.begin(), victims.end(), first);
     for (const std::int32_t victim : victims) job.all[victim].stopped = true;
     job.run(1.6);
@@ -64,7 +64,7 @@ TEST(GossipTest, AJobHearsAtOnceThatAnotherOfItsSizeHasDiedWhole) {
 TEST(GossipTest, AFewSurvivorsStayInTouchWhenMostOfTheJobStopsAtOnce) {
   GossipSimulation job(128, /*liveness=*/1);
   job.run(0.2);
-  Processes victims;
+  ProcessList victims;
   for (std::int32_t p = 0; p < 128; ++p) {
     job.all[p].stopped = p < 40 || p >= 48;
     if (job.all[p].stopped) victims.push_back(p);

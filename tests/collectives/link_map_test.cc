@@ -28,7 +28,7 @@ struct Cluster {
     for (int local = 0; local < count; ++local) {
       topology.clients.push_back({job, topology.size_of(job)});
       Introduction& member = members.emplace_back(Introduction{
-          .host = host, .whereabouts = {.kernel = host}, .local_rank = local, .nccl_host = host});
+          .host = host, .locality = {.kernel = host}, .local_rank = local, .nccl_host = host});
       for (int g = 0; g < num_gpus; ++g)
         member.gpus.push_back({host + std::to_string(first_gpu + g)});
     }
@@ -68,7 +68,7 @@ TEST(GpuChoiceTest, RanksThatJoinByAnIdSpreadOverTheGpus) {
 
 TEST(GpuChoiceTest, TheLocalRankSurvivesAGivenRank) {
   setenv("LOCAL_RANK", "5", /*overwrite=*/1);
-  const Launch launch = detect_launch({.rank = 1, .size = 2});
+  const LaunchFacts launch = detect_launch({.rank = 1, .size = 2});
   unsetenv("LOCAL_RANK");
   EXPECT_EQ(launch.local_rank, 5);
 }
@@ -101,7 +101,7 @@ TEST(LinkMapTest, NoNcclCommunicatorHasTwoRanksOnOneGpu) {
     std::vector<Rank> ranks;
     for (std::int32_t p = 0; p < 12; ++p) {
       cluster.members[p].wanted_gpu = random.between(0, 7);
-      if (random.one_in(6)) cluster.members[p].whereabouts.container = "other";
+      if (random.one_in(6)) cluster.members[p].locality.container = "other";
       if (random.one_in(8)) ranks.push_back({p, DeviceKind::kCpu});
       if (p < 2 || random.one_in(2)) ranks.push_back({p, kGpu});
     }
@@ -119,7 +119,7 @@ TEST(LinkMapTest, NoNcclCommunicatorHasTwoRanksOnOneGpu) {
 
 TEST(LinkMapTest, ProcessesThatShareAGpuButNoMemoryGoByTheHost) {
   Cluster cluster = Cluster().add("worker", "a", 2, 0, 1);
-  cluster.members[1].whereabouts.gpu_container = "other";
+  cluster.members[1].locality.gpu_container = "other";
   const Arrangement arrangement = cluster.map().arrange(cluster.ranks(kGpu), true, 0);
   EXPECT_TRUE(arrangement.pools.empty() && arrangement.nccl == kUnused && arrangement.uses_near);
   EXPECT_EQ(cluster.map().explain_gpu_link(0, 1).kind, LinkKind::kSharedMemory);

@@ -10,7 +10,7 @@
 #include <numeric>
 
 #include "shardmesh/collectives/direct/flow.h"
-#include "shardmesh/collectives/direct/whereabouts.h"
+#include "shardmesh/collectives/direct/locality.h"
 #include "shardmesh/collectives/health/watchdog.h"
 
 namespace shardmesh::direct {
@@ -23,7 +23,7 @@ class NeighboursTest : public ::testing::Test {
   NeighboursTest() {
     std::vector<Introduction> members;
     for (Socket& listener : listeners_)
-      members.push_back({.whereabouts = find_whereabouts(true, listener)});
+      members.push_back({.locality = find_locality(true, listener)});
     map_ = LinkMap(topology(0), members, /*has_store=*/false);
   }
 

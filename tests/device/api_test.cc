@@ -45,7 +45,7 @@ Tensor view(Floats& values, Dims shape) {
   return {values.data(), DType::kFloat32, {.shape = std::move(shape)}};
 }
 
-Floats values_of(const Tensor& dense) {
+Floats floats_of(const Tensor& dense) {
   const auto* first = static_cast<const float*>(dense.data());
   return {first, first + num_elements(dense.shape())};
 }
@@ -64,10 +64,10 @@ TEST_F(ApiTest, RelayoutGivesEachDeviceItsShard) {
   const std::vector<Tensor> shards = unpack(moved);
 
   ASSERT_EQ(shards.size(), 2);
-  EXPECT_EQ(values_of(shards[0]), Floats({0, 2, 4}));
-  EXPECT_EQ(values_of(shards[1]), Floats({1, 3, 5}));
+  EXPECT_EQ(floats_of(shards[0]), Floats({0, 2, 4}));
+  EXPECT_EQ(floats_of(shards[1]), Floats({1, 3, 5}));
   EXPECT_EQ(shards[1].device(), "CPU:1");
-  EXPECT_EQ(values_of(gather(moved)), matrix);
+  EXPECT_EQ(floats_of(gather(moved)), matrix);
 }
 
 TEST_F(ApiTest, PackAliasesAndRelayoutNeverDoes) {
@@ -79,13 +79,13 @@ TEST_F(ApiTest, PackAliasesAndRelayoutNeverDoes) {
 
   EXPECT_EQ(packed.shape(), Dims({3, 2}));
   EXPECT_EQ(packed.component(1).data(), bottom.data());
-  EXPECT_EQ(values_of(gather(packed)), Floats({0, 1, 2, 3, 4, 9}));
-  EXPECT_EQ(values_of(gather(copied)), matrix);
+  EXPECT_EQ(floats_of(gather(packed)), Floats({0, 1, 2, 3, 4, 9}));
+  EXPECT_EQ(floats_of(gather(copied)), matrix);
 }
 
 TEST_F(ApiTest, StridesMayTransposeAndReverse) {
   const Tensor turned(&matrix[1], DType::kFloat32, {.shape = {2, 3}, .strides = {-1, 2}});
-  EXPECT_EQ(values_of(gather(distribute(turned, columns))), Floats({1, 3, 5, 0, 2, 4}));
+  EXPECT_EQ(floats_of(gather(distribute(turned, columns))), Floats({1, 3, 5, 0, 2, 4}));
 }
 
 TEST_F(ApiTest, PendingAverageIsReducedIntoShards) {
@@ -93,8 +93,8 @@ TEST_F(ApiTest, PendingAverageIsReducedIntoShards) {
   const Layout pending(Layout::replicated(mesh, 2).splits(), mesh, {{"x"}, Reduction::kAvg});
   const DTensor mean = relayout(pack({whole, view(other, {3, 2})}, pending), rows);
 
-  EXPECT_EQ(values_of(mean.component(0)), Floats({1, 2, 3, 4}));
-  EXPECT_EQ(values_of(mean.component(1)), Floats({5, 6}));
+  EXPECT_EQ(floats_of(mean.component(0)), Floats({1, 2, 3, 4}));
+  EXPECT_EQ(floats_of(mean.component(1)), Floats({5, 6}));
 }
 
 TEST_F(ApiTest, BatchSharesOneLaunchAndCasts) {
@@ -134,7 +134,7 @@ TEST_F(ApiTest, OwnerLivesAsLongAsAnyView) {
     component = pack({tensor, tensor}, Layout::replicated(mesh, 1)).component(1);
   }
   ASSERT_FALSE(watch.expired());
-  EXPECT_EQ(values_of(*component), Floats({7, 8}));
+  EXPECT_EQ(floats_of(*component), Floats({7, 8}));
   component.reset();
   EXPECT_TRUE(watch.expired());
 }
@@ -149,7 +149,7 @@ TEST_F(ApiTest, OwnAllocatorServesResultsThatOutliveTheDevice) {
   }
   ASSERT_EQ(ledger->blocks.size(), 1);
   EXPECT_EQ(moved->component(0).data(), ledger->blocks.begin()->first);
-  EXPECT_EQ(values_of(gather(*moved)), matrix);
+  EXPECT_EQ(floats_of(gather(*moved)), matrix);
   moved.reset();
   EXPECT_TRUE(ledger->blocks.empty());
 }
@@ -163,7 +163,7 @@ TEST_F(ApiTest, AllocatorsRefusalLeavesTheDeviceUsable) {
   EXPECT_THROW(device.relayout(source, columns), OutOfMemory);
   EXPECT_EQ(ledger->blocks.size(), 1);
   ledger->limit = 1 << 20;
-  EXPECT_EQ(values_of(device.gather(device.relayout(source, columns))), matrix);
+  EXPECT_EQ(floats_of(device.gather(device.relayout(source, columns))), matrix);
 }
 
 TEST_F(ApiTest, ThreadsShareADeviceAndItsAllocator) {
@@ -174,7 +174,7 @@ TEST_F(ApiTest, ThreadsShareADeviceAndItsAllocator) {
   for (std::jthread& thread : threads) {
     thread = std::jthread([&] {
       for (int i = 0; i < 50; ++i) {
-        EXPECT_EQ(values_of(device.relayout(source, columns).component(1)), Floats({1, 3, 5}));
+        EXPECT_EQ(floats_of(device.relayout(source, columns).component(1)), Floats({1, 3, 5}));
       }
     });
   }

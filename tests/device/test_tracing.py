@@ -24,10 +24,12 @@ if sys.argv[1:]:
 MOVE = "relayout float32 (8, 8) from x=4:[x,_] to x=4:[_,x]"
 
 
-def stderr_with(*arguments, **variables):
+def stderr_with(*arguments, code=0, **variables):
     command = [sys.executable, "-c", PROGRAM, *arguments]
     env = os.environ | variables
-    return subprocess.run(command, env=env, capture_output=True, text=True).stderr.splitlines()
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == code, done.stderr
+    return done.stderr.splitlines()
 
 
 def test_nothing_is_logged_unless_asked():
@@ -46,7 +48,7 @@ def test_a_plan_is_logged_once_and_its_runs_on_request(level, runs):
 
 
 def test_a_level_that_is_no_number_is_refused():
-    error = stderr_with(SHARDMESH_LOG="verbose")[-1]
+    error = stderr_with(code=1, SHARDMESH_LOG="verbose")[-1]
     assert "InvalidArgumentError" in error
     assert "SHARDMESH_LOG" in error
 

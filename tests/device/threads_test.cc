@@ -24,7 +24,7 @@ Values count_from(std::int32_t first, const Dims& shape) {
   return values;
 }
 
-Values values_of(const Tensor& dense) {
+Values integers_of(const Tensor& dense) {
   const auto* first = static_cast<const std::int32_t*>(dense.data());
   return {first, first + num_elements(dense.shape())};
 }
@@ -62,7 +62,7 @@ TEST_F(ThreadsTest, ShareADeviceWhileItsCachesAreEvictedAndEmptied) {
       const Dims shape = step % 30 == 0 ? large_ : Dims{5 + step % 3, 7};
       const Values values = count_from(1000 * thread + step, shape);
       const DTensor moved = device.relayout(spread(device, values, shape, rows_), tiles_);
-      ASSERT_TRUE(values_of(device.gather(all_gather(moved, {"x"}, {}, device))) == values);
+      ASSERT_TRUE(integers_of(device.gather(all_gather(moved, {"x"}, {}, device))) == values);
       if (step % kThreads == thread) device.empty_cache();
       if (step % 20 == thread) set_logical_gpus(0);  // Makes every plan stale.
       Device::synchronize();
@@ -84,10 +84,10 @@ TEST_F(ThreadsTest, ShareATransferAndItsSource) {
   const std::int64_t launches = device.stats().launches;
   on_all_threads([&](int /*thread*/) {
     for (int run = 0; run < kRuns; ++run) transfer.run();
-    EXPECT_TRUE(values_of(device.gather(source)) == values);
+    EXPECT_TRUE(integers_of(device.gather(source)) == values);
   });
   EXPECT_EQ(device.stats().launches - launches, kThreads * (kRuns + 1));
-  EXPECT_TRUE(values_of(device.gather(out)) == values);
+  EXPECT_TRUE(integers_of(device.gather(out)) == values);
 }
 
 TEST_F(ThreadsTest, UseTensorsCapsulesAndTransfersAfterTheirDeviceHasGone) {
@@ -107,9 +107,9 @@ TEST_F(ThreadsTest, UseTensorsCapsulesAndTransfersAfterTheirDeviceHasGone) {
     transfer.run();
     const Tensor row =
         dlpack::from_managed(capsules[thread], dlpack::Abi::kVersioned, {}, Mutability::kWritable);
-    EXPECT_EQ(values_of(row), count_from(thread, {6}));
+    EXPECT_EQ(integers_of(row), count_from(thread, {6}));
   });
-  EXPECT_EQ(values_of(Device().gather(out)), values);
+  EXPECT_EQ(integers_of(Device().gather(out)), values);
 }
 
 }  // namespace

@@ -20,6 +20,7 @@ import shardmesh.{name} as adapter
 adapter.from_jit(print, grid=1, arguments=tuple)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 1
     oldest = ".".join(map(str, OLDEST[name]))
     assert f"needs {name} {oldest} or later, and this is 0.1.2+local" in done.stderr
     assert f'{name} = ["{name}>={oldest}"]' in read("pyproject.toml")

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "shardmesh/core/error.h"
-#include "shardmesh/kernels/expression.h"
+#include "shardmesh/kernels/package/expression.h"
 #include "shardmesh/tests/fuzz/fuzz.h"
 
 namespace shardmesh::kernels {

@@ -4,7 +4,7 @@
 #include "shardmesh/checkpoint/copies.h"
 #include "shardmesh/checkpoint/index.h"
 #include "shardmesh/core/fail.h"
-#include "shardmesh/notation/json_document.h"
+#include "shardmesh/core/json.h"
 #include "shardmesh/tests/fuzz/fuzz.h"
 
 namespace shardmesh::checkpoint {

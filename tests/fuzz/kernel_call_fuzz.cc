@@ -3,8 +3,8 @@
 #include <array>
 
 #include "shardmesh/core/error.h"
+#include "shardmesh/kernels/call/checks.h"
 #include "shardmesh/kernels/call_proto.h"
-#include "shardmesh/kernels/checks.h"
 #include "shardmesh/tests/fuzz/fuzz.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {

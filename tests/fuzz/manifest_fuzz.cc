@@ -3,7 +3,7 @@
 #include <array>
 
 #include "shardmesh/core/error.h"
-#include "shardmesh/kernels/invocation.h"
+#include "shardmesh/kernels/package/invocation.h"
 #include "shardmesh/tests/fuzz/fuzz.h"
 
 namespace shardmesh::kernels {

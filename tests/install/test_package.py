@@ -19,11 +19,25 @@ ROOT = Path(__file__).parents[2]
 MODULES = [found.name for found in pkgutil.iter_modules(sm.__path__) if found.name[0] != "_"]
 
 
+# stubtest looks for a name in the module whose stub defines it, so each of those stands for _core.
+STUBTEST = """
+import pathlib, sys, types
+from mypy import stubtest
+from shardmesh import _core
+for file in pathlib.Path(_core.__file__).with_name("_stubs").glob("[a-z]*.pyi"):
+    module = types.ModuleType(f"shardmesh._stubs.{file.stem}")
+    module.__getattr__ = _core.__getattribute__
+    sys.modules[module.__name__] = module
+    sys.argv.append(module.__name__)
+stubtest.main()
+"""
+
+
 def test_stubs_match_the_extension():
     pytest.importorskip("mypy")
     assert Path(sm.__file__).with_name("py.typed").exists()
     options = ["--concise", "--mypy-config-file", "pyproject.toml"]
-    command = [sys.executable, "-m", "mypy.stubtest", *options, "shardmesh._core"]
+    command = [sys.executable, "-c", STUBTEST, *options, "shardmesh._core"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     findings = (done.stdout + done.stderr).splitlines()
     # pybind11 gives each class a metaclass, and an __init__ that refuses if none was bound.
@@ -52,7 +66,8 @@ def bound_signatures(function):
 
 
 def test_stubs_name_the_parameters_that_the_extension_takes():
-    stubs = ast.parse(Path(sm.__file__).with_name("_core.pyi").read_text()).body
+    files = Path(sm.__file__).with_name("_stubs").glob("*.pyi")
+    stubs = [stub for file in files for stub in ast.parse(file.read_text()).body]
     scopes = [(getattr(sm._core, c.name), c.body) for c in stubs if isinstance(c, ast.ClassDef)]
     declared = {}
     for owner, body in [(sm._core, stubs), *scopes]:

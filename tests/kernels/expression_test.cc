@@ -1,4 +1,4 @@
-#include "shardmesh/kernels/expression.h"
+#include "shardmesh/kernels/package/expression.h"
 
 #include <gtest/gtest.h>
 

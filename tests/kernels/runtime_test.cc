@@ -1,6 +1,6 @@
 // What the runtime asks of the driver, which here is a fake over host memory.
 
-#include "shardmesh/kernels/runtime.h"
+#include "shardmesh/kernels/call/runtime.h"
 
 #include <gtest/gtest.h>
 

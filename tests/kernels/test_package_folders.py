@@ -191,10 +191,21 @@ def test_candidates_must_take_the_same_buffers(make_package):
         (b"[" * 100_000, "more deeply nested"),
         (b'{"%s": 1}' % (b"k" * 513), "longer than 512 bytes"),
         (b"[]", "it must be an object"),
-        ('{"format": 1}'.encode("utf-16"), "save it as UTF-8"),
+        ('{"format": 1}'.encode("utf-16")[:-1], "half a character at byte 26; save it as UTF-8"),
     ],
     ids=["comma", "huge", "twice", "deep", "long", "list", "utf-16"],
 )
 def test_text_that_is_no_manifest_is_refused(folder, text, message):
     (folder / "manifest.json").write_bytes(text)
     refused(folder, message, verify_hashes=False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_are_read_as_an_editor_on_windows_saves_them(folder, encoding):
+    edit_metadata(folder, lambda metadata: metadata.update(author="Zoë", share=1e-05))
+    for name in ("affine.cu", "manifest.json", "metadata.json"):
+        text = (folder / name).read_text()
+        (folder / name).write_text(text, encoding, newline="\r\n")
+    kernels.write_digest(folder)
+    assert kernels.get_kernel(folder).op_id == "example.Affine"
+    assert '  "author": "Zoë",\n  "share": 1e-05\n}\n' in (folder / "metadata.json").read_text()

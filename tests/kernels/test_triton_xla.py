@@ -121,6 +121,7 @@ def outcomes():
     )
     lines = [json.loads(line) for line in child.stdout.splitlines() if line.startswith('["')]
     missing = f"not reached; exit code {child.returncode}:\n{child.stderr[-3000:]}"
+    assert child.returncode == 0 or len(lines) < len(CASES), missing
     return dict.fromkeys(CASES, missing) | dict(lines)
 
 

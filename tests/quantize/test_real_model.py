@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from arrays import assert_same_bits
+from hub import skip_when_offline
 from quantized import Format, assert_planes, assert_values, gathered
 from ranks import run_ranks
 
@@ -17,11 +18,9 @@ BY_ROWS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 @pytest.fixture(scope="module")
 def folder():
     hub = pytest.importorskip("huggingface_hub")
-    try:
+    with skip_when_offline("SmolLM2"):
         for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
             path = hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)
-    except Exception as error:  # Which one depends on the hub's HTTP library.
-        pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
     return Path(path).parent
 
 

@@ -1,0 +1,1 @@
+# The types of the extension `_core`, by subject.
