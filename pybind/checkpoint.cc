@@ -166,12 +166,31 @@ void translate_checkpoint_error(std::exception_ptr thrown) {
 void bind_checkpoint(py::module_& module) {
   py::register_local_exception_translator(translate_checkpoint_error);
   bind_rules(module);
-  module.def(
-      "save", &save_now, "directory"_a, "tensors"_a, py::kw_only(), "dtype"_a = py::none(),
-      "stream"_a = py::none(), "progress"_a = true, "ranks"_a = py::none(),
-      "check_replicas"_a = false,
-      "Replaces a folder's checkpoint with nested DTensors and plain values, or leaves it as "
-      "it was.");
+  module.def("save", &save_now, "directory"_a, "tensors"_a, py::kw_only(), "dtype"_a = py::none(),
+             "stream"_a = py::none(), "progress"_a = true, "ranks"_a = py::none(),
+             "check_replicas"_a = false,
+             R"doc(
+Replaces a folder's checkpoint with nested tensors and plain values, or leaves it as it was.
+
+Pending reductions are resolved first, in new device memory. So is a cyclic split of over 65,536
+blocks, which is stored as a plain split. A view is first copied to host memory. Subclasses are
+stored as their base types: an IntEnum as its integer, a named tuple as a tuple.
+
+Args:
+    directory: On a file system that all ranks share. Other files in it are left alone.
+    tensors: Nested dicts, lists and tuples. The outermost dict has text keys, and the others
+        may have integers too. A leaf is a DTensor, a View, a Quantized, a `PerRank`, or a plain
+        value: None, a bool, a number, text, bytes or a NumPy scalar.
+    dtype: Casts the floating-point tensors, except quantised codes and their scales.
+    stream: The tensors are read after its work.
+    progress: True draws a bar on a terminal after half a second. A function is called with this
+        process's bytes done and in all, and may raise to stop the call.
+    ranks: "all", or the ranks that make the call besides those that hold a device of its
+        meshes. By default every rank saves nested state or plain values, and only the holders
+        save a flat dict of tensors.
+    check_replicas: Compares replicas in full. Otherwise those over 256 KiB are compared by
+        their first 4 KiB. One name on several meshes counts as replicas.
+)doc");
   py::class_<PendingSave>(module, "PendingSave", "A save that goes on in the background.")
       .def("done", &PendingSave::done, "Whether it has ended, in whatever way.")
       .def("wait", &PendingSave::wait, WithoutGil(),
@@ -179,13 +198,43 @@ void bind_checkpoint(py::module_& module) {
   module.def("save_async", &save_later, "directory"_a, "tensors"_a, py::kw_only(),
              "dtype"_a = py::none(), "stream"_a = py::none(), "ranks"_a = py::none(),
              "check_replicas"_a = false,
-             "Takes a snapshot in host memory, and saves it in the background.");
+             R"doc(
+Takes a snapshot in host memory, and saves it in the background. The options are `save`'s.
+
+The call waits for the slowest rank, and in a job for the work on the stream. From a GPU, the
+snapshot is only queued on that stream, into pinned memory. Up to four threads then write it, in
+a channel of their own. Its memory is kept for the next call, until `empty_cache()`.
+)doc");
   module.def("load", &load_nested, "path"_a, "layouts"_a = py::none(), py::kw_only(),
              "out"_a = py::none(), "strict"_a = true, "select"_a = py::none(),
              "rename"_a = py::none(), "dtype"_a = py::none(), "stream"_a = py::none(),
              "progress"_a = true, "ranks"_a = py::none(),
-             "Reads a checkpoint, a safetensors file, or a folder of Hugging Face or of "
-             "torch.distributed.checkpoint, into any layouts.");
+             R"doc(
+Reads a checkpoint, a safetensors file, or a folder of Hugging Face or of DCP, into any layouts.
+
+It reads what the state asks for. A part of the state that has no tensor is replaced by what is
+stored under its name, so None can stand for it. A dict of plain values must find its own keys,
+and gains the other stored ones. A `PerRank` counts as missing in a job of another size. Tied
+destinations need only one of their names to be stored; if several are, they must be equal.
+
+Args:
+    path: A folder, a .safetensors file or a .json weight map. Symbolic links are followed.
+    layouts: State with a Layout in place of each tensor, or `Rules` for all the stored tensors.
+    out: State whose tensors are filled, in their own layouts, strides and dtypes. Its dicts and
+        lists are updated in place. Tensors may be tied, but may not otherwise overlap.
+    strict: A name that is not stored is an error, before anything is written. With False, that
+        leaf stays as it is, or is dropped if it is a Layout. The call then warns, and a dict
+        comes back as a `Loaded`.
+    select: One pattern or several, as in `Rules`, for the stored names to read. The rest of the
+        state is left alone.
+    rename: A dict from stored names to new ones, in which the first match decides. Each `*`
+        carries the shortest text that it matches, as in `{"model.*": "*"}`. Scales follow their
+        weight.
+    dtype: Casts the floating-point tensors, and dequantises quantised ones.
+    progress: As for `save`.
+    ranks: "all", or the ranks that make the call besides those that hold a device of its
+        meshes.
+)doc");
   module.def("list_checkpoint", &list_checkpoint, "path"_a, "select"_a, "rename"_a,
              "`inspect_checkpoint`, and the names of the plain values.");
   module.def(
@@ -203,7 +252,11 @@ void bind_checkpoint(py::module_& module) {
         return without_gil([&] { return verify_checkpoint(path, options); });
       },
       "path"_a, py::kw_only(), "progress"_a = true,
-      "Checks every checksum, and returns a message for each damaged file.");
+      R"doc(
+Checks every checksum, and returns a message for each damaged file.
+
+Of other systems' files it reads only the headers, and a fault there raises.
+)doc");
   module.def(
       "reshard_checkpoint",
       [](py::handle source, py::handle directory, const Rules& rules, py::handle select,
@@ -228,12 +281,39 @@ void bind_checkpoint(py::module_& module) {
       },
       "path"_a, "destination"_a, py::kw_only(), "select"_a = py::none(), "rename"_a = py::none(),
       "dtype"_a = py::none(), "max_file_bytes"_a = kDefaultFileBytes, "progress"_a = true,
-      "Merges a checkpoint into one .safetensors file, or into a Hugging Face folder.");
+      R"doc(
+Merges a checkpoint into one .safetensors file, or into a Hugging Face folder.
+
+It uses one process and no device, and leaves plain values out. It keeps the files'
+`__metadata__`, and adds "format": "pt" if that is missing. A pipeline of diffusers is exported
+model by model. `select`, `rename`, `dtype` and `progress` are as for `load`.
+
+If the source has a config.json, a folder also gets that, the tokenizer's files and the model's
+code, unless it has files of those names. A copied config states the new dtype after a cast, and
+loses its `quantization_config` after dequantising.
+
+The weights are replaced at one stroke. If the usual names, such as
+model-00001-of-00002.safetensors, are in use, the new files get a suffix. A killed export to a
+single file leaves a `*.partial` beside it.
+)doc");
   module.def("export_quantized", &export_model, "path"_a, "destination"_a, "format"_a,
              py::kw_only(), "block"_a = py::none(), "power_of_two"_a = false,
              "recipe"_a = py::none(), "precision"_a = "float32", "dtype"_a = py::none(),
              "max_file_bytes"_a = kDefaultFileBytes, "progress"_a = true,
-             "Writes a Hugging Face folder with quantised linear layers, and returns their names.");
+             R"doc(
+Writes a Hugging Face folder with quantised linear layers, and returns their names.
+
+It needs no device, and holds the codes of one weight at a time. It quantises the matrices of
+layers named `*_proj`, `*_proj_*`, `w1` to `w3`, `wq`, `wk`, `wv`, `wo`, `fc1`, `fc2`, `dense`,
+`dense_*` or `query_key_value`. It leaves GPT-2's `c_proj`, and experts that are stacked in one
+tensor. The config gains a `quantization_config` that lists the other matrices as not converted.
+If the source has no config.json, put one in the destination first.
+
+Args:
+    block: The default is the largest of 128, 64, 32 and 16 that divides all those matrices,
+        since transformers cannot dequantise a short block. Weights that a given block does not
+        divide stay as they are.
+)doc");
 }
 
 }  // namespace shardmesh::python

@@ -100,10 +100,31 @@ void bind_cluster(py::module_& module) {
              "store"_a = py::none(), "all_gather"_a = py::none(), "unique_id"_a = py::none(),
              "job"_a = py::none(), "jobs"_a = py::none(), "host"_a = py::none(),
              "gpu"_a = py::none(), "direct"_a = py::none(),
-             "Joins the job's other processes. Under torchrun, mpirun and Slurm it needs no "
-             "arguments. timeout is the seconds that any one wait may take, and liveness the "
-             "seconds that a peer may be silent; by default, as long. direct=False keeps "
-             "processes of one host from sharing memory.");
+             R"doc(
+Joins the job's other processes. Under torchrun, mpirun and srun it needs no arguments.
+
+Launch variables that are incomplete or contradict each other are an error, and so is `sbatch`
+without `srun`. It never falls back to a job of one.
+
+Args:
+    timeout: The seconds that any one wait may take.
+    liveness: The seconds that a peer, or the store, may be silent. The default is `timeout`.
+    rank: This process's place in its job, given with `size`. The default is the launcher's.
+    directory: A place to meet that all processes see. It may be on NFS, unless that is mounted
+        with `nocto`. Files of earlier runs are ignored.
+    store: A torch.distributed store to meet through.
+    all_gather: A function that gives every process's bytes, in order. It is called only at
+        start-up.
+    unique_id: What `unique_id()` gave in one of the processes. They can then share a GPU only
+        if all are on one host.
+    job: This job's name, to join jobs that were launched apart.
+    jobs: The size of each of those jobs, by name.
+    host: Processes that give one name count as one host. The default is the machine's name.
+    gpu: This process's physical GPU. The default is its local rank modulo the GPUs that it
+        sees. With no launcher, the local rank is its place among its job's processes on the
+        host.
+    direct: False keeps the processes of one host from sharing memory.
+)doc");
   module.def("shutdown", &stop,
              "Leaves the job, so that initialize can start afresh. Also runs at exit.");
   py::class_<OpenChannel>(module, "Channel", "This thread's channel, until it is closed.")
@@ -137,7 +158,17 @@ void bind_cluster(py::module_& module) {
   module.def("create_mesh", &make_mesh, "axes"_a, "device_type"_a = py::none(), py::kw_only(),
              "devices"_a = py::none(), "clients"_a = py::none(), "job"_a = py::none(),
              "name"_a = "",
-             "A mesh on devices that exist; in a job, across all its clients in order.");
+             R"doc(
+A mesh on devices that exist. In a job, the processes share it equally, in order.
+
+Args:
+    axes: The size of each axis, by name, from major to minor.
+    device_type: "CPU", the default, or "GPU".
+    devices: Names such as "GPU:3", by position. A name that is listed twice is two devices in
+        one memory.
+    clients: The ranks that share it. The default is all of the job's.
+    job: Another job that has joined, whose mesh this is.
+)doc");
   // Before the interpreter goes, since the watchdog may be calling a Python store.
   py::module_::import("atexit").attr("register")(module.attr("shutdown"));
 }

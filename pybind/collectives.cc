@@ -35,7 +35,11 @@ void bind_collective(py::module_& module, const char* name, const char* doc, Cal
 void bind_collectives(py::module_& module) {
   using Op = const std::optional<std::string>&;
   bind_collective<Op>(
-      module, "all_reduce", "Reduces the components along axes, onto all of them.",
+      module, "all_reduce", R"doc(
+Reduces the components along axes, onto all of them.
+
+The default `op` is the pending reduction, or else the sum. The other options are `relayout`'s.
+)doc",
       [](auto& t, auto& axes, Op op, auto& o) { return all_reduce(t, axes, to_reduction(op), o); },
       "op"_a = py::none());
   bind_collective<std::int64_t, Op>(

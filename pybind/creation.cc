@@ -130,20 +130,41 @@ void bind_creation(py::module_& module) {
   bind_plain(module, "ones", ones, "A tensor of ones, made shard by shard.");
   module.def("full", &make_full, "shape"_a, "value"_a, "dtype"_a = "float32", "layout"_a = none,
              py::kw_only(), "stream"_a = none, "device"_a = none,
-             "A tensor of one value, made shard by shard.");
+             R"doc(
+A tensor of one value, made shard by shard.
+
+A value that the dtype cannot hold is refused, though a float is rounded. Under a pending sum or
+product, the first device of each group holds the value and the others the identity.
+)doc");
   module.def("from_callback", &make_from_callback, "callback"_a, "shape"_a, "dtype"_a = "float32",
              "layout"_a = none, py::kw_only(), "stream"_a = none, "device"_a = none,
-             "Calls callback with the shard_ranges of each distinct local shard that is not empty, "
-             "and copies the array that it returns.");
-  module.def(
-      "random_uniform", &make_uniform, "shape"_a, "dtype"_a = "float32", "layout"_a = none,
-      py::kw_only(), "seed"_a, "low"_a = 0, "high"_a = none, "stream"_a = none, "device"_a = none,
-      "Floats or integers in [low, high); for floats, high is 1 by default. The same bits in "
-      "every layout and on every device.");
+             R"doc(
+Calls callback with the shard_ranges of each distinct local shard that is not empty.
+
+The array that it returns is copied, so it may be reused. Floats are cast to `dtype`.
+)doc");
+  module.def("random_uniform", &make_uniform, "shape"_a, "dtype"_a = "float32", "layout"_a = none,
+             py::kw_only(), "seed"_a, "low"_a = 0, "high"_a = none, "stream"_a = none,
+             "device"_a = none,
+             R"doc(
+Floats or integers in [low, high): the same bits in every layout and on every device.
+
+For floats, high is 1 by default. Narrow floats are drawn in float32, and stay in the range
+after rounding.
+
+The generator is Philox4x32-10. Its key is the seed: one integer of 64 bits, or two of 32. Its
+counter holds the kind of distribution and the number of a group of consecutive elements. A
+group is four floats of up to 32 bits, or two float64s or integers.
+)doc");
   module.def("random_normal", &make_normal, "shape"_a, "dtype"_a = "float32", "layout"_a = none,
              py::kw_only(), "seed"_a, "mean"_a = 0.0, "stddev"_a = 1.0, "stream"_a = none,
              "device"_a = none,
-             "Normal floats: the same bits in every layout and on every device.");
+             R"doc(
+Normal floats: the same bits in every layout and on every device.
+
+They come from the Box-Muller transform, and reach 6.7 standard deviations, or 9.4 in float64.
+The generator is that of `random_uniform`.
+)doc");
   py::class_<OpenScope>(module, "DefaultScope", "This thread's default, until it is closed.")
       .def(py::init([](const Whereabouts& where) { return OpenScope{DefaultScope(where)}; }),
            "where"_a)

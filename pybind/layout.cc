@@ -66,7 +66,21 @@ Split make_split(py::handle axes, const std::string& rule, py::handle sizes, py:
 }
 
 void bind_split(py::module_& module) {
-  py::class_<Split>(module, "Split", "How one tensor dimension is cut over mesh axes. Immutable.")
+  py::class_<Split>(module, "Split", R"doc(
+How one tensor dimension is cut over mesh axes. Immutable.
+
+Args:
+    axes: One axis, or several from major to minor.
+    rule: "nested", "flat", "balanced", "cyclic" or "zigzag". The last two cannot `repeat`.
+    sizes: Each piece's size, in place of the other options.
+    block: The rule counts whole blocks of this size. Only the last may be short. A list gives
+        one size for each segment.
+    segments: The sizes of fused parts. Each is cut on its own, and a shard holds its pieces in
+        order.
+    repeat: A segment with fewer blocks than pieces gives each block to neighbouring pieces.
+    ranges: Each piece's ascending (start, stop) ranges, in place of the other options. Together
+        they hold every index once.
+)doc")
       .def(py::init(&make_split), "axes"_a, py::kw_only(), "rule"_a = "nested",
            "sizes"_a = py::none(), "block"_a = 1, "segments"_a = py::none(), "repeat"_a = false,
            "ranges"_a = py::none())

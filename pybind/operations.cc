@@ -181,7 +181,13 @@ py::dict stats() {
 
 void bind_transfer(py::module_& module) {
   py::class_<Transfer>(module, "Transfer",
-                       "Relayouts into existing tensors, planned and bound once.")
+                       R"doc(
+Relayouts into existing tensors, planned and bound once.
+
+It keeps its tensors alive. `run` allocates nothing, unless data passes between one process's
+CPU and another's GPU, or `max_scratch` is tiny. Destinations may not overlap each other or a
+source, so list tied weights once. The options are those of `relayout`.
+)doc")
       .def(py::init([](py::handle sources, py::handle destinations, py::handle max_scratch,
                        bool native_collectives, bool fast_reductions) {
              const Batch batch("Transfer", sources);
@@ -210,16 +216,53 @@ void bind_transfer(py::module_& module) {
 void bind_operations(py::module_& module) {
   module.def("pack", &pack_arrays, "components"_a, "layout"_a, "shape"_a = py::none(),
              py::kw_only(), "dtype"_a = py::none(), "stream"_a = py::none(),
-             "Joins one array for each local device into a DTensor, with no copy.");
+             R"doc(
+Joins one array for each local device into a DTensor, with no copy.
+
+Args:
+    components: In the order of `mesh.local_positions()`. They may be strided or read-only, and
+        come from any library that has DLPack or the buffer protocol.
+    shape: The global shape. It is needed if some devices are in other processes.
+    dtype: It is needed if all of them are.
+    stream: The stream on which the components' content is ready.
+)doc");
   module.def("unpack", &Device::unpack, "tensor"_a, "Views of the local components.");
-  module.def(
-      "relayout", &relayout_batch, "tensor"_a, "layout"_a = py::none(), py::kw_only(),
-      "dtype"_a = py::none(), "out"_a = py::none(), "stream"_a = py::none(),
-      "max_scratch"_a = py::none(), "native_collectives"_a = true, "fast_reductions"_a = false,
-      "Copies a tensor, or a list or dict of them as one batch, into any layout on any mesh.");
+  module.def("relayout", &relayout_batch, "tensor"_a, "layout"_a = py::none(), py::kw_only(),
+             "dtype"_a = py::none(), "out"_a = py::none(), "stream"_a = py::none(),
+             "max_scratch"_a = py::none(), "native_collectives"_a = true,
+             "fast_reductions"_a = false,
+             R"doc(
+Copies a tensor into any layout on any mesh, between CPUs and GPUs too.
+
+It always copies, even between equal layouts. A list or a dict moves as one batch, and the
+result has the same structure. A bad tensor is refused before anything is written.
+
+Args:
+    tensor: A DTensor, a View or a Quantized, or a list or dict of them.
+    layout: One for all, one for each, or `Rules`.
+    dtype: Casts between real floats during the copy, and rounds as PyTorch does. The narrower
+        dtype travels.
+    out: Tensors to write into, in their own layouts and dtypes. They must be writable, and
+        overlap neither each other nor a source.
+    stream: An integer handle, a framework's stream, or a list with one for each GPU. The
+        default is CUDA's legacy default stream.
+    max_scratch: The most staging memory on a rank, in bytes. The default is 256 MiB.
+    native_collectives: Lets NCCL or MPI run a plan that is exactly one of its collectives. With
+        False, reductions always go in position order.
+    fast_reductions: Also lets it round in 16-bit floats, and leave replicas unequal in their
+        last bits.
+)doc");
   module.def("synchronize", &synchronize, WithoutGil(),
              "Waits for the library's queued GPU work, and for the other ranks' agreement on it.");
-  module.def("stats", &stats, "This process's counters.");
+  module.def("stats", &stats, R"doc(
+This process's counters: of plans, launches, bytes and the allocator's memory.
+
+`bytes_by_nccl` and the like count what the whole process has sent over each link, without
+native collectives. `bytes_by_gpu_window` counts copies in and out of the window, which
+`bytes_by_cuda_ipc` counts too. `gpu_mappings` is the number of other processes' allocations
+that are mapped here. `store_requests` counts the reads and writes that started the job and
+watch it. `peak_bytes_in_use` leaves out the links' own buffers and the kernels' tables.
+)doc");
   module.def(
       "reset_peak_memory", [] { default_device().reset_peak_memory(); },
       "Restarts the peak_bytes_in_use of stats().");

@@ -73,8 +73,14 @@ QuantizedOptions to_quantized_options(std::string_view operation, py::handle blo
 
 void bind_quantized(py::module_& module) {
   py::class_<Quantized>(module, "Quantized",
-                        "Narrow codes, and a scale for each block of them. A value is its code "
-                        "times its block's scale.")
+                        R"doc(
+Narrow codes, and a scale for each block of them. A value is its code times its block's scale.
+
+The constructor shares the memory of two DTensors, and has the options of `empty_quantized`.
+Packed codes and E8M0 scales may be uint8, and scales may lack their dimensions of size 1. It
+reads 16-bit scales, but will not quantise into them. FP4 codes are packed two to a byte, the
+first in the low bits, so `codes` has half as many columns as the values.
+)doc")
       .def(py::init(&wrap), "codes"_a, "scales"_a, "format"_a, py::kw_only(),
            "block"_a = py::none(), "global_scale"_a = py::none(), "power_of_two"_a = false,
            "recipe"_a = py::none(), "precision"_a = "float32", "segments"_a = py::none())
@@ -109,7 +115,21 @@ void bind_quantized(py::module_& module) {
   module.def("empty_quantized", &allocate, "shape"_a, "layout"_a, "format"_a, py::kw_only(),
              "block"_a = py::none(), "scale_dtype"_a = py::none(), "power_of_two"_a = false,
              "recipe"_a = py::none(), "precision"_a = "float32", "segments"_a = py::none(),
-             "stream"_a = py::none(), "Allocates a quantised tensor, without setting it.");
+             "stream"_a = py::none(), R"doc(
+Allocates a quantised tensor, without setting it.
+
+Args:
+    format: "fp8", "mxfp8", "mxfp4" or "nvfp4".
+    block: For fp8: (rows, columns), by default (128, 128); "channel" for each row; or "tensor"
+        for each matrix. A side of -1 is a whole dimension.
+    scale_dtype: For fp8: float32, or float8_e8m0fnu.
+    power_of_two: Rounds float32 scales up to powers of two.
+    recipe: Whose arithmetic to match.
+    precision: "bfloat16" rounds the source first, which gives the codes of a server that was
+        sent bfloat16. By default, float32 is quantised as it is and float64 is rounded to it.
+    segments: The fused parts of the rows and of the columns, where the layout does not have
+        them. By tensor, each part has its own scale. In nvfp4 they share the global scale.
+)doc");
 }
 
 }  // namespace shardmesh::python

@@ -89,7 +89,16 @@ std::pair<py::dict, py::dict> apply_rules(std::string_view operation, py::handle
 
 void bind_rules(py::module_& module) {
   py::class_<Rules>(module, "Rules",
-                    "Gives tensors their layouts by name; the first pattern that matches decides.")
+                    R"doc(
+Gives tensors their layouts by name; the first pattern that matches decides.
+
+A pattern matches a whole name. `*` is any text, dots included, `?` is any one character, and
+`{q,k,v}` is any of those texts. Names that no rule matches are an error that lists them.
+
+Three mistakes that would quietly give a tensor the wrong layout are refused: a regular
+expression, null for a layout, and a rule that an earlier one plainly hides. The last happens
+when a tool sorts the keys.
+)doc")
       .def(py::init(&from_dict), "rules"_a, "mesh"_a = py::none())
       .def_static("from_file", &from_file, "path"_a, "mesh"_a = py::none(),
                   "Reads a JSON object from patterns to layouts.")

@@ -76,7 +76,23 @@ void bind_side(py::class_<Side>& type) {
 }
 
 void bind_publisher(py::module_& module) {
-  py::class_<Publisher> type(module, "Publisher", "Offers versions of named tensors.");
+  py::class_<Publisher> type(module, "Publisher", R"doc(
+Offers versions of named tensors.
+
+Args:
+    tensors: By name, only what this rank holds. A value is a DTensor, a View, an array, a
+        `Part`, or a list of those.
+    directory: Where subscribers find it. Each publisher needs its own.
+    store: One of PyTorch's stores, in place of a directory.
+    dtype: Floating-point tensors are published as if cast to it. Without it, the narrower end's
+        dtype travels.
+    rank: This process's place among the `size` that publish together. The default is its place
+        in its job.
+    timeout: Seconds, for calls that give none.
+    verify: Compares checksums of the source and the destination in every pull. Values are
+        checked before they are quantised.
+    address: The name or address at which other hosts reach this one.
+)doc");
   type.def(py::init([](py::handle tensors, const py::object& directory, const py::object& store,
                        py::handle dtype, std::optional<int> rank, std::optional<int> size,
                        double timeout, bool verify, const std::optional<std::string>& address,
@@ -112,7 +128,19 @@ void bind_publisher(py::module_& module) {
           },
           "version"_a, py::kw_only(), "wait_for"_a = py::none(), "timeout"_a = py::none(),
           "snapshot"_a = false, "keep_waiting"_a = py::none(), "stream"_a = py::none(),
-          "Offers the tensors, waits for subscribers, and reports who got them.")
+          R"doc(
+Offers the tensors, waits for subscribers, and reports who got them. All ranks call it.
+
+It also returns at the timeout, so check the report. The tensors may change once it returns.
+
+Args:
+    wait_for: How many subscribers to wait for, 1 by default. It also waits for all that have
+        begun.
+    snapshot: Copies the tensors, on their own devices and in the published dtype, and returns
+        at once. The copy stays on offer until the next call. An old snapshot is kept while
+        someone reads it. There are at most two, so a call may wait for the readers of the
+        oldest.
+)doc")
       .def(
           "set_tensors",
           [](Publisher& self, py::handle tensors, py::handle stream) {
@@ -124,7 +152,19 @@ void bind_publisher(py::module_& module) {
 }
 
 void bind_subscriber(py::module_& module) {
-  py::class_<Subscriber> type(module, "Subscriber", "Fills tensors from a Publisher's.");
+  py::class_<Subscriber> type(module, "Subscriber", R"doc(
+Fills tensors from a Publisher's.
+
+`directory`, `store`, `rank`, `size`, `timeout` and `verify` are as for `Publisher`.
+
+Args:
+    tensors: As for `Publisher`, in any floating-point dtype, or Quantized. Names whose tensors
+        are the same memory are tied, and one of them is enough. A Quantized is filled whole,
+        though its rows or columns may come from several names.
+    name: What reports call it. It is the same on all its ranks, and unique by default.
+    max_scratch: The memory in which values wait to be quantised. The default is 256 MiB, or the
+        largest shard if that is more.
+)doc");
   type.def(py::init([](py::handle tensors, const py::object& directory, const py::object& store,
                        const std::optional<std::string>& name, std::optional<int> rank,
                        std::optional<int> size, double timeout, bool verify, py::handle max_scratch,
@@ -161,7 +201,16 @@ void bind_subscriber(py::module_& module) {
           },
           py::kw_only(), "timeout"_a = py::none(), "version"_a = py::none(),
           "verify"_a = py::none(), "stream"_a = py::none(),
-          "Waits for a new offer, takes it whole, and returns its version.")
+          R"doc(
+Waits for a new offer, and returns its version once all of this subscriber's ranks hold it.
+
+Missing names, other shapes and gaps in the published boxes are listed in one error, before
+anything is written. The first pull makes a plan, which lasts until either side's layout
+changes.
+
+Args:
+    version: Waits for this one, and takes it even if the tensors hold it already.
+)doc")
       .def(
           "set_tensors",
           [](Subscriber& self, py::handle tensors, bool same_values, py::handle stream) {

@@ -106,7 +106,19 @@ void bind_tensors(py::module_& module) {
                            t.device());
       });
 
-  py::class_<DTensor>(module, "DTensor", "A tensor laid out on a mesh.")
+  py::class_<DTensor>(module, "DTensor", R"doc(
+A tensor laid out on a mesh.
+
+It has `+ - * / // % **`, `< <= > >=`, `@`, `-t` and `abs(t)`, with tensors and Python's
+numbers, and with NumPy's dtypes and broadcasting. `==` and `!=` compare its elements only with
+numbers: tensors compare with each other, and hash, by identity. Narrow floats are summed in
+float32. Results have no pending reduction.
+
+One element converts to bool, int, float or complex. A larger tensor is true, as any object is,
+but the truth of a larger tensor of bools is an error. It can be copied, and pickled if this
+process has all its devices. Copies and `repr` send nothing, and nor does `float` of a
+replicated tensor.
+)doc")
       .def_property_readonly(
           "shape", [](const DTensor& t) { return to_tuple(t.shape()); }, "The global shape.")
       .def_property_readonly(

@@ -129,7 +129,18 @@ Halo make_halo(py::handle shape, py::handle dtype, const Layout& layout, py::han
 
 void bind_halo(py::module_& module) {
   py::class_<Halo>(module, "Halo",
-                   "A tensor whose components each have a rim of the elements around them.")
+                   R"doc(
+A tensor whose components each have a rim of the elements around them.
+
+It starts as zeros. Shards may be uneven or empty, and a rim may be wider than a neighbour or
+than the tensor. A dimension that is not split has a rim too. A dimension with a rim must give
+each device one range, so it cannot be cyclic or fused.
+
+Args:
+    widths: The rim's width in each dimension.
+    periodic: Whether all dimensions, or which, wrap around. The rim beyond an open edge is
+        never written, so it can hold boundary values.
+)doc")
       .def(py::init(&make_halo), "shape"_a, "dtype"_a, "layout"_a, "widths"_a, "periodic"_a = false,
            py::kw_only(), "stream"_a = py::none())
       .def_property_readonly(

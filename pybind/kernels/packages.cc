@@ -135,7 +135,9 @@ void bind_resident(py::module_& module) {
   using Self = const ResidentTensor&;
   const auto dtype = [](Self self) { return name(self.dtype()); };
   const auto size = [](Self self) { return num_elements(self.shape()); };
-  py::class_<ResidentTensor, DTensor>(module, "ResidentTensor", "A kernel's result, on its GPUs.")
+  py::class_<ResidentTensor, DTensor>(module, "ResidentTensor", R"doc(
+A kernel's result, on its GPUs. After `destroy()`, any use of it raises.
+)doc")
       .def(
           "destroy", [](ResidentTensor& self) { self.destroy(); },
           "Gives up the memory, once queued work and any views are done with it.")
@@ -182,7 +184,23 @@ void bind_kernel_packages(py::module_& module) {
       .def_property_readonly("version", &Package::version, "The version of the package.")
       .def("__call__", &call, "inputs"_a, py::kw_only(), "attrs"_a = none, "args"_a = none,
            "outputs"_a = none, "output"_a = "host", "mesh"_a = none, "stream"_a = none,
-           "Runs it on every shard. The results are NumPy arrays or, with output='gpu', DTensors.")
+           R"doc(
+Runs it on every shard, and returns a dict by name.
+
+Names, dtypes and shapes are checked before any GPU work. Layouts are chosen as for
+`map_shards`, except that the axes of a whole dimension go to no other.
+
+Args:
+    inputs: DTensors, host arrays and declared scalars. Nothing is converted, except that uint16
+        is read as float16's bits. A GPU array must be packed or distributed first.
+    attrs: Scalars that may have defaults.
+    args: Scalars that are required.
+    outputs: What the inputs leave open, as a shape or as a dict of "shape" and "dtype". Or a
+        DTensor to fill, in any layout, which may be an input.
+    output: "host" gives NumPy arrays. "gpu" gives DTensors, without waiting.
+    mesh: Where it runs. The default is a GPU mesh of the tensors', or else this process's first
+        GPU.
+)doc")
       .def("compile", &compile, "inputs"_a, py::kw_only(), "attrs"_a = none, "args"_a = none,
            "outputs"_a = none, "compute_capability"_a = 90, "multiprocessors"_a = 132,
            "Each local device's kernel call, or None for an empty shard. It needs no GPU.")
@@ -195,7 +213,12 @@ void bind_kernel_packages(py::module_& module) {
   module.def("_refuse_webgpu", [](std::string_view origin) { refuse_webgpu(origin); });
   module.def("_map_shards", &map_arrays);
   module.def("dispose_shared_kernel_runtime", &dispose_shared_kernel_runtime, WithoutGil(),
-             "Waits for launched kernels and unloads them. The next launch starts afresh.");
+             R"doc(
+Waits for launched kernels, and drops the compiled source, loaded code and tuning.
+
+Loaded packages stay valid. Unloading code waits for the whole GPU, so do not call it during a
+graph's capture.
+)doc");
   module.def(
       "runtime_stats",
       [] {

@@ -83,7 +83,11 @@ void add_call_methods(Class bound) {
 
 void bind_calls(py::module_& module) {
   using U32 = std::uint32_t;
-  py::class_<Kernel>(module, "TritonKernel", "Compiled code, and the size of its blocks.")
+  py::class_<Kernel>(module, "TritonKernel", R"doc(
+Compiled code, and the size of its blocks.
+
+A `cubin` is used on a GPU of its compute capability. Otherwise the driver assembles the PTX.
+)doc")
       .def(py::init([](std::string name, U32 num_warps, U32 num_ctas, U32 shared, std::string ptx,
                        std::string ttir, std::int32_t capability, std::optional<U32> scratch,
                        std::optional<U32> align, const py::bytes& cubin) {
@@ -148,7 +152,13 @@ void bind_calls(py::module_& module) {
                            "The size of the grid in x, y and z."));
   add_call_methods(
       py::class_<Tuned>(module, "TritonAutotunedKernelCall",
-                        "Candidates, of which the fastest runs.")
+                        R"doc(
+Candidates, of which the fastest runs.
+
+It is tuned at the first launch for each model of GPU and set of integer arguments, and that
+launch waits for the GPU. The candidates run on the real buffers. Each alias's input is then
+restored from a host copy, after a failure too; `from_jit` restores every tensor.
+)doc")
           .def(py::init([](std::string name,
                            const std::vector<std::pair<Plain, std::string>>& configs,
                            const std::vector<std::tuple<U32, U32, std::uint64_t>>& aliases) {

@@ -53,7 +53,7 @@ class CheckpointError(Error, OSError):
 
 
 class CommunicationError(Error, RuntimeError):
-    """The job has failed. Later calls that communicate fail at once, until it starts afresh."""
+    """A call between ranks has failed. That group's later calls in the channel fail at once."""
 
 
 class TimeoutError(CommunicationError, builtins.TimeoutError):

@@ -72,12 +72,14 @@ class _Reader:
 class DistributedIterator(Iterator[Any]):
     """Yields each batch with a DTensor in place of each array, and prefetches to the devices.
 
-    A batch is an array, or tuples, lists and dicts of them, and every process iterates over the
-    same whole batches. Only the local shards are read; an array without DLPack, such as an HDF5
-    dataset, is sliced for them. `batches` may reuse its memory.
+    A batch is an array, or tuples, lists and dicts of them, and batches may differ in shape. Every
+    process iterates over the same whole batches, and reads only its own shards. An array without
+    DLPack, such as an HDF5 dataset, is sliced for them. An error is raised in the turn of its
+    batch, and the iterator then goes on.
 
     Args:
-        batches: Called on the caller's thread only.
+        batches: Runs on the caller's thread, once the previous batch is copied, so it may reuse its
+            memory. Slow loading belongs in a loader with workers of its own.
         layouts: Nested as a batch is. Without them, the default mesh or layout applies.
         prefetch: How many batches are read ahead of the one that is returned.
     """

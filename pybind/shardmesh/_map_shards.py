@@ -23,14 +23,24 @@ def map_shards(
 ) -> Any:
     """Calls `function` on each device's shards, and returns a DTensor, or a tuple for several.
 
-    `rule` names the dimensions, as in "mk,kn->mn". Any may be split, unless it is in `whole`. An
-    output that lacks a split dimension comes back with `reduce` pending. Inputs that disagree are
-    relaid out first; one that is not a DTensor is a whole array that every process has. A Python
-    number does not widen the arrays' dtypes. For a "mean", each result is weighed by its shard's
-    size, and their sum is pending.
+    The function gets views, which it must not change. Its results give the dtypes, and the extents
+    of names that only outputs have. They are joined with no copy, so it may not return one array
+    for several shards. A device whose shard is empty is skipped, and holds the reduction's
+    identity. A process with only such devices calls the function once on zeros, to learn the
+    dtypes.
 
-    The function gets views, which it must not change. They are arrays of `framework`; the default
-    is the one that the function is from, or else NumPy on the CPU and PyTorch on a GPU.
+    An input that is not a DTensor is a whole array that every process has. A Python number does not
+    widen the arrays' dtypes.
+
+    Args:
+        rule: Names the dimensions, as in "mk,kn->mn": a letter each, or words with spaces between
+            them. A number is a dimension of that extent, and "..." stands for any more, which
+            broadcast.
+        reduce: What is pending in an output that lacks a split dimension: "sum", "prod", "min" or
+            "max". For "mean", each result is weighed by its shard's size, and their sum is pending.
+        whole: The names that may not be split. Nor may one that an operand has twice.
+        framework: Whose arrays the function gets: NumPy's, PyTorch's, JAX's or CuPy's. The default
+            is the one that the function is from, or else NumPy on the CPU and PyTorch on a GPU.
     """
     if not callable(function):
         raise ArgumentTypeError(f"map_shards: the function comes first, not {function!r}")

@@ -18,7 +18,13 @@ def save(
 ) -> None:
     """`shardmesh.save` for state that has tensors of PyTorch, or objects with a `state_dict`.
 
-    Each of the `ranks` passes what it holds. Plain tensors of one name count as replicas.
+    Each of the `ranks` passes what it holds. Plain tensors of one name count as replicas. It starts
+    the shardmesh job if the program has not, and follows the current stream.
+
+    A module is stored as its `state_dict`, without the names that DistributedDataParallel,
+    `torch.compile` and activation checkpointing add. An optimizer is stored as `param_groups`,
+    `state.PARAMETER.exp_avg` and so on. Parameters have the names that a module in the same state
+    gives them, or else their numbers.
     """
     _join(ranks)
     nested, _ = Translator(state, order).translate()
@@ -46,7 +52,12 @@ def load(
 ) -> Any:
     """Fills the state's tensors and objects, and returns it with the stored plain values.
 
-    An optimizer may be fresh. The options are those of `shardmesh.load`.
+    The options are those of `shardmesh.load`. A fresh optimizer gets the stored state without
+    taking a step. One with other parameter groups is refused, after the tensors have been read.
+
+    A transformers model also loads from its Hugging Face folder. That may lack tied weights or the
+    base model's prefix, name LayerNorm's weights `gamma` and `beta`, or have a tensor for each
+    stacked expert.
     """
     _join(ranks)
 

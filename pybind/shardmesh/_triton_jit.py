@@ -57,12 +57,16 @@ class JitCall(_core.ShardedCall):
 
 
 def from_jit(function: Any, /, grid: Any, *, strided: bool = False, **arguments: Any) -> JitCall:
-    """A call of a `@triton.jit` function, which may be autotuned, for each shard.
+    """A call of a `@triton.jit` function for each shard.
 
     `arguments` are its scalars, its constants and Triton's options, by name. The parameters that
-    are left take the tensors of `launch`, in order. The grid and any argument may be a function of
-    the `Shard`, or of that and a dict of the arguments known so far. Each is asked once for a
-    shard, and must depend on nothing else. With `strided`, components need not be dense.
+    are left take the tensors of `launch`, in order. With `strided`, components need not be dense.
+    `@triton.autotune` and `@triton.heuristics` work, but not a `pre_hook`, `early_config_prune` or
+    a cooperative launch.
+
+    The grid and any argument may be a function of the `Shard`, or of that and a dict of the
+    arguments known so far, which include the config's. Each is asked once for a shard, so that a
+    warm launch runs no Python. It must depend on nothing else.
     """
     return JitCall(_Builder(function, grid, arguments), strided)
 

@@ -147,7 +147,7 @@ run_on = default_mesh
 
 
 def pack(components: Sequence[Any], layout: Layout, *args: Any, **options: Any) -> Any:
-    """`shardmesh.pack`, which also takes TensorFlow's `SparseTensor`s."""
+    """`shardmesh.pack`, which also takes TensorFlow's sparse tensors."""
     if isinstance(components, list | tuple) and any(hasattr(c, "dense_shape") for c in components):
         if not all(hasattr(c, "dense_shape") for c in components):
             raise InvalidArgumentError("pack: some components are sparse; make them all alike")

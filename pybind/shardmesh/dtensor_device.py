@@ -164,7 +164,12 @@ def IsSparseDTensor(context: object, value: object, device: DTensorDevice, /) ->
 
 
 def GetStats(context: object, device: DTensorDevice, /) -> dict[str, int]:
-    """The device's counters: TensorFlow's for its caches, and those of `shardmesh.stats`."""
+    """The device's counters: TensorFlow's for its caches, and those of `shardmesh.stats`.
+
+    `function_manager.hit` and `.miss` count the calls that found a plan, and that made one.
+    `function_manager.size` and `kernel_cache.size` count cached plans, and `device_cache.size`
+    registered meshes. `in_flight` and `peak_in_flight` count unfinished asynchronous operations.
+    """
     return _checked(device).stats()
 
 

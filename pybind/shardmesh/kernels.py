@@ -34,13 +34,23 @@ def get_kernel(
 ) -> Kernel:
     """Loads and verifies a package. It touches no GPU.
 
-    `repo_id` is "publisher/name" on the Hugging Face Hub, or a folder: a `Path`, or text that
-    starts with "/", "." or "~". From the Hub, `version` follows the branch "vN", and `revision` is
-    a branch, a tag or a commit; with both, the revision must be that version. The publisher must be
-    in `trusted_publishers`, unless `trust_remote_code`. Tokens go only to https://huggingface.co.
+    From the Hub, all files come from one commit, and only those that the digest lists are fetched.
+    That needs huggingface_hub 1.10 or later, whose cache and HF_HUB_OFFLINE apply.
 
-    In a job, client 0 resolves a branch or tag for all, so all must call this together, unless
-    `collective` is false.
+    Args:
+        repo_id: "publisher/name" on the Hugging Face Hub, or a folder: a `Path`, or text that
+            starts with "/", "." or "~".
+        version: Follows the branch "vN".
+        revision: A branch, a tag or a commit. With `version` too, it must be that version.
+        token: Opens private repositories. It and the stored token go only to
+            https://huggingface.co, whatever HF_ENDPOINT says.
+        verify_hashes: Hashes every file, and compiles the bytes that were hashed. A folder may then
+            hold no file that the digest omits.
+        expected_op_id: Refuses another op.
+        trust_remote_code: Admits a publisher that is not in `trusted_publishers`. That set starts
+            from SHARDMESH_TRUSTED_PUBLISHERS, a list with commas.
+        collective: In a job, all processes call together, and client 0 resolves a branch or tag for
+            all.
     """
     _check_version("get_kernel", version)
     for name, flag in {
