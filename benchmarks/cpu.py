@@ -1,4 +1,4 @@
-"""4096x4096 float32, rows to columns on 8 logical CPU devices."""
+"""Rows to columns on 8 logical CPU devices: 4096x4096 float32, and many small tensors."""
 
 import concurrent.futures
 import importlib.util
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from common import Row, host_seconds
+from common import Row, host_seconds, take_turns
 
 import shardmesh as sm
 
@@ -19,18 +19,19 @@ WHOLE = np.random.default_rng(0).random((4096, 4096), np.float32)
 Contender = tuple[Callable[[], Any], Callable[[Any], list[Any]]]
 
 
-def with_shardmesh() -> Contender:
+def with_shardmesh(allocating: bool) -> Contender:
     mesh = sm.create_mesh({"x": DEVICES})
     source = sm.distribute(WHOLE, sm.Layout(["x", None], mesh))
     out = sm.zeros(WHOLE.shape, "float32", sm.Layout([None, "x"], mesh))
-    return lambda: sm.relayout(source, out=out), sm.unpack
+    return lambda: sm.relayout(source, out.layout, out=None if allocating else out), sm.unpack
 
 
-def with_numpy() -> Contender:
+def with_numpy(allocating: bool) -> Contender:
     pieces = [np.hsplit(shard.copy(), DEVICES) for shard in np.vsplit(WHOLE, DEVICES)]
     outs = [np.zeros(shard.shape, shard.dtype) for shard in np.hsplit(WHOLE, DEVICES)]
     return lambda: [
-        np.concatenate([p[k] for p in pieces], out=out) for k, out in enumerate(outs)
+        np.concatenate([p[k] for p in pieces], out=None if allocating else out)
+        for k, out in enumerate(outs)
     ], list
 
 
@@ -64,9 +65,11 @@ def with_tensorflow() -> Contender:
     return lambda: dtensor.unpack(dtensor.relayout(source, columns)), list
 
 
-CONTENDERS = {
-    "shardmesh": with_shardmesh,
-    "numpy": with_numpy,
+CONTENDERS: dict[str, Callable[[], Contender]] = {
+    "shardmesh": lambda: with_shardmesh(allocating=True),
+    "shardmesh, out=": lambda: with_shardmesh(allocating=False),
+    "numpy": lambda: with_numpy(allocating=True),
+    "numpy, out=": lambda: with_numpy(allocating=False),
     "jax": with_jax,
     "tensorflow": with_tensorflow,
 }
@@ -94,26 +97,63 @@ def memcpy_seconds(threads: int) -> float:
         return host_seconds(lambda: list(pool.map(copy, outs, parts)), 1) / repeats
 
 
+def peer_seconds(name: str) -> float:
+    """A process for each, since they fix their devices at start-up and keep threads spinning."""
+    quiet = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "3"}
+    return float(subprocess.check_output([sys.executable, __file__, name], env=os.environ | quiet))
+
+
+def many_small_tensors() -> Iterator[Row]:
+    mesh = sm.create_mesh({"x": DEVICES})
+    rows, columns = sm.Layout(["x", None], mesh), sm.Layout([None, "x"], mesh)
+    values = WHOLE.reshape(-1, 16, 16)[:18000]
+    sources = {f"t{k}": sm.distribute(each, rows) for k, each in enumerate(values)}
+    outs = {name: sm.zeros((16, 16), "float32", columns) for name in sources}
+    transfer = sm.Transfer(sources, outs)
+
+    def run_transfer() -> Any:
+        transfer.run()
+        return outs
+
+    def check(way: str, result: Any) -> None:
+        for tensor, expected in zip(result.values(), values, strict=True):
+            for shard, part in zip(sm.unpack(tensor), np.hsplit(expected, DEVICES), strict=True):
+                array = np.from_dlpack(shard)
+                if not np.array_equal(array, part):
+                    raise AssertionError(f"wrong values from {way}")
+                array[...] = 0
+
+    ways: dict[str, Callable[[], object]] = {
+        "new results": lambda: sm.relayout(sources, columns),
+        "out=": lambda: sm.relayout(sources, out=outs),
+        "Transfer": run_transfer,
+    }
+    seconds = take_turns(ways, 3, int, check, repeats=5)
+    for way in ways:
+        goal = None if way == "Transfer" else 0.1
+        worst = {"worst": seconds[f"{way}, worst"]}
+        yield Row(f"18,000 tensors of 16x16, {way}", seconds[way], "s", goal, beside=worst)
+
+
 def run(_slow_peers: bool) -> Iterator[Row]:
     threads = int(os.environ.get("SHARDMESH_NUM_THREADS", min(len(os.sched_getaffinity(0)), 16)))
-    ours, limit = seconds_of("shardmesh"), memcpy_seconds(threads)
-    yield Row(
-        f"over memcpy, {threads} threads", ours / limit, "x copy", 1.2, beside={"ms": ours * 1e3}
-    )
-    peers = {}
+    ours, limit = seconds_of("shardmesh, out="), memcpy_seconds(threads)
+    beside = {"ms": ours * 1e3, "memcpy ms": limit * 1e3}
+    yield Row(f"out=, over memcpy, {threads} threads", ours / limit, "x copy", 1.2, beside=beside)
+    peer = peer_seconds("numpy, out=")
+    yield Row("out=, over NumPy", peer / ours, "x faster", None, 1.5, {"numpy ms": peer * 1e3})
+
+    ours, peers = seconds_of("shardmesh"), {}
     for name in ["numpy", "jax", "tensorflow"]:
         if importlib.util.find_spec(name) is None:
             print(f"{name}: skipped, it is not installed")
-            continue
-        # A process for each, since they fix their devices at start-up and keep threads spinning.
-        command = [sys.executable, __file__, name]
-        env = os.environ | {
-            "CUDA_VISIBLE_DEVICES": "",
-            "JAX_PLATFORMS": "cpu",
-            "TF_CPP_MIN_LOG_LEVEL": "3",
-        }
-        peers[f"{name} ms"] = float(subprocess.check_output(command, env=env)) * 1e3
-    yield Row("over the best peer", min(peers.values()) / 1e3 / ours, "x faster", None, 1.5, peers)
+        else:
+            peers[f"{name} ms"] = peer_seconds(name) * 1e3
+    ratio = min(peers.values()) / 1e3 / ours
+    yield Row(
+        "new results, over the best peer", ratio, "x faster", None, 1.5, {"ms": ours * 1e3} | peers
+    )
+    yield from many_small_tensors()
 
 
 if __name__ == "__main__":

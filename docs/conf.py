@@ -54,7 +54,7 @@ def tidy_signature(
 def tidy_docstring(
     _: Any, kind: str, name: str, value: Any, options: Any, lines: list[str]
 ) -> None:
-    """Shows each overload, and each constructor of a bound class, as a call. Names errors' bases."""
+    """Shows overloads and bound constructors as calls, and names the bases of errors."""
     if kind == "class":
         constructors = (value.__init__.__doc__ or "").splitlines()
         for line in filter(SIGNATURE.fullmatch, reversed(constructors)):

@@ -1,10 +1,10 @@
 #include "shardmesh/plan/cells.h"
 
 #include <algorithm>
-#include <compare>
 #include <set>
 #include <utility>
 
+#include "shardmesh/core/reserve.h"
 #include "shardmesh/plan/strands.h"
 
 namespace shardmesh {
@@ -24,7 +24,8 @@ void add_spans(const Tilings& tilings, std::size_t dim, SideIndex own, std::int6
   const Partition& mine = tilings[own].dims[dim];
   const Partition& theirs = tilings[other].dims[dim];
   Span span{};
-  if (mine.num_pieces() == 1) spans.reserve(std::min(theirs.num_pieces(), mine.size_bound()));
+  if (mine.num_pieces() == 1)
+    reserve_to_fill(spans, std::min(theirs.num_pieces(), mine.size_bound()));
   for (std::int64_t s = 0; s < mine.num_segments(); ++s) {
     const Range held = mine.range(s, piece);
     span.segment[own] = static_cast<std::int32_t>(s);
@@ -51,72 +52,140 @@ void add_spans(const Tilings& tilings, std::size_t dim, SideIndex own, std::int6
 
 /// The cells of one shard: the product of its dimensions' spans.
 struct Shard {
-  std::vector<std::vector<Span>> dims;
+  SideIndex side;
   std::int64_t carried = 0;
+  std::vector<std::vector<Span>> dims;
 
   std::int64_t num_cells() const {
     std::int64_t cells = 1;
     for (const auto& spans : dims) cells *= std::ssize(spans);
     return cells;
   }
+};
 
-  /// Calls `take(dimension, span)` for the cell numbered `index`.
-  template <class Take>
-  void get(std::int64_t index, Take take) const {
-    for (std::size_t d = dims.size(); d-- > 0;) {
-      const std::int64_t count = std::ssize(dims[d]);
-      if (count == 1) {
-        take(d, dims[d][0]);
-      } else if (index < count) {
-        take(d, dims[d][std::exchange(index, 0)]);
+/// Goes through the cells of some shards in the order of their tiles, each cell once.
+///
+/// Within one of a shard's own segments in every dimension, row-major order is that order. So it
+/// keeps an odometer for each such *run*, and merges them. No list of the cells is ever made.
+class CellMerger {
+ public:
+  CellMerger(const Tilings& tilings, const std::vector<Shard>& shards)
+      : rank_(tilings[kFrom].dims.size()),
+        num_carried_(tilings[kFrom].carried.size()),
+        pieces_(rank_),
+        weights_(rank_) {
+    Tiles weight = {1, 1};
+    for (std::size_t d = rank_; d-- > 0;) {
+      weights_[d] = weight;
+      for (const SideIndex side : {kFrom, kTo}) {
+        pieces_[d][side] = tilings[side].dims[d].num_pieces();
+        weight[side] *= pieces_[d][side] * tilings[side].dims[d].num_segments();
+      }
+    }
+    std::vector<Wheel> wheels;
+    for (const Shard& shard : shards) add_runs(shard, wheels);
+    std::ranges::make_heap(runs_, std::greater(), &Run::key);
+  }
+
+  void for_each(const VisitCell& visit) {
+    Dims extent(rank_);
+    Dims origin(rank_);
+    std::array places{std::vector<Place>(rank_), std::vector<Place>(rank_)};
+    Cell cell{{extent, {origin, origin}}, {places[kFrom], places[kTo]}};
+    for (Key previous = {-1, -1}; !runs_.empty();) {
+      std::ranges::pop_heap(runs_, std::greater(), &Run::key);
+      Run& run = runs_.back();
+      const Key rival = runs_.size() > 1 ? runs_[0].key : Key{INT64_MAX, INT64_MAX};
+      bool more = true;
+      for (; more && run.key <= rival; more = advance(run)) {
+        if (std::exchange(previous, run.key) == run.key) continue;
+        for (std::size_t d = 0; d < rank_; ++d) {
+          const Span& span = *wheels_[run.first_wheel + d].at;
+          extent[d] = span.range.size();
+          origin[d] = span.range.start;
+          for (const SideIndex side : {kFrom, kTo})
+            places[side][d] = {span.segment[side], span.piece[side]};
+        }
+        cell.tile = run.tiles;
+        cell.carried = run.carried;
+        visit(cell);
+      }
+      if (more) {
+        std::ranges::push_heap(runs_, std::greater(), &Run::key);
       } else {
-        take(d, dims[d][index % count]);
-        index /= count;
+        runs_.pop_back();
       }
     }
   }
-};
 
-struct Entry {
-  struct Key {
-    std::int64_t from;  // The source tile and the carried coordinates.
-    std::int64_t to;
-    auto operator<=>(const Key&) const = default;
-  } key;
-  std::size_t shard;
-  std::int64_t index;
-};
+ private:
+  using Tiles = std::array<std::int64_t, 2>;
+  /// The source tile with the carried coordinates, and the destination tile.
+  using Key = std::pair<std::int64_t, std::int64_t>;
 
-/// Appends an entry for each of a shard's cells, in row-major order.
-void add_entries(const Tilings& tilings, const Shard& shard, std::size_t number,
-                 std::vector<Entry>& entries) {
-  if (shard.num_cells() == 0) return;
-  // Each dimension, from the last, makes a copy of the entries so far for each of its spans.
-  const std::size_t first = entries.size();
-  entries.push_back({{shard.carried, 0}, number, 0});
-  Entry::Key weight{tilings[kFrom].carried.size(), 1};
-  for (std::size_t d = shard.dims.size(); d-- > 0;) {
-    const Partition& from = tilings[kFrom].dims[d];
-    const Partition& to = tilings[kTo].dims[d];
-    const std::vector<Span>& spans = shard.dims[d];
-    const std::size_t count = entries.size() - first;
-    entries.resize(first + count * spans.size());
-    for (std::size_t s = spans.size(); s-- > 0;) {
-      const Span& span = spans[s];
-      const Entry::Key step{
-          weight.from * (span.segment[kFrom] * from.num_pieces() + span.piece[kFrom]),
-          weight.to * (span.segment[kTo] * to.num_pieces() + span.piece[kTo])};
-      for (std::size_t i = 0; i < count; ++i) {
-        const Entry::Key inner = entries[first + i].key;
-        entries[first + s * count + i] = {{inner.from + step.from, inner.to + step.to},
-                                          number,
-                                          static_cast<std::int64_t>(s * count + i)};
-      }
+  struct Wheel {
+    const Span* first;
+    const Span* end;
+    const Span* at;
+  };
+  struct Run {
+    std::size_t first_wheel;
+    std::int64_t carried;
+    Tiles tiles;
+    Key key;
+  };
+
+  /// `wheels` has those of the dimensions so far.
+  void add_runs(const Shard& shard, std::vector<Wheel>& wheels) {
+    if (wheels.size() == rank_) {
+      runs_.push_back({wheels_.size(), shard.carried});
+      wheels_.insert(wheels_.end(), wheels.begin(), wheels.end());
+      return locate(runs_.back());
     }
-    weight = {weight.from * from.num_segments() * from.num_pieces(),
-              weight.to * to.num_segments() * to.num_pieces()};
+    const std::vector<Span>& spans = shard.dims[wheels.size()];
+    for (const Span *first = spans.data(), *last = first + spans.size(); first != last;) {
+      const Span* end = std::partition_point(first, last, [&](const Span& span) {
+        return span.segment[shard.side] == first->segment[shard.side];
+      });
+      wheels.push_back({first, end, first});
+      add_runs(shard, wheels);
+      wheels.pop_back();
+      first = end;
+    }
   }
-}
+
+  void locate(Run& run) const {
+    Tiles tiles = {0, 0};
+    for (std::size_t d = 0; d < rank_; ++d) {
+      const Span& span = *wheels_[run.first_wheel + d].at;
+      for (const SideIndex side : {kFrom, kTo})
+        tiles[side] +=
+            weights_[d][side] * (span.segment[side] * pieces_[d][side] + span.piece[side]);
+    }
+    run.tiles = tiles;
+    run.key = {tiles[kFrom] * num_carried_ + run.carried, tiles[kTo]};
+  }
+
+  /// False at the run's end.
+  bool advance(Run& run) {
+    for (std::size_t d = rank_; d-- > 0;) {
+      Wheel& wheel = wheels_[run.first_wheel + d];
+      if (++wheel.at != wheel.end) {
+        locate(run);
+        return true;
+      }
+      wheel.at = wheel.first;
+    }
+    return false;
+  }
+
+  std::size_t rank_;
+  std::int64_t num_carried_;
+  std::vector<Tiles> pieces_;   // By dimension.
+  std::vector<Tiles> weights_;  // What a dimension's next piece adds to the tiles' numbers.
+  std::vector<Wheel> wheels_;
+  std::vector<Run> runs_;  // A heap, with the least key first.
+};
 
 /// The distinct shards of some positions; replicas hold the same cells.
 void add_shards(const Tilings& tilings, SideIndex side, const std::vector<std::int64_t>& positions,
@@ -124,7 +193,7 @@ void add_shards(const Tilings& tilings, SideIndex side, const std::vector<std::i
   const Tiling& tiling = tilings[side];
   std::set<std::int64_t> seen;
   for (const std::int64_t position : positions) {
-    Shard shard{.carried = tiling.carried.index_of(position)};
+    Shard shard{.side = side, .carried = tiling.carried.index_of(position)};
     std::int64_t identity = shard.carried;
     for (const Partition& dim : tiling.dims) {
       identity = identity * dim.num_pieces() + dim.piece_of(position);
@@ -143,39 +212,10 @@ void for_each_plain_cell(const Tilings& tilings, const Positions& positions, con
   std::vector<Shard> shards;
   for (const SideIndex side : {kFrom, kTo}) add_shards(tilings, side, positions[side], shards);
 
-  const std::size_t rank = tilings[kFrom].dims.size();
-  Dims extent(rank);
-  Dims origin(rank);
-  std::array places{std::vector<Place>(rank), std::vector<Place>(rank)};
-  Cell cell{{extent, {origin, origin}}, {places[kFrom], places[kTo]}};
-  const std::int64_t num_carried = tilings[kFrom].carried.size();
-  std::vector<Entry> entries;
   std::int64_t total = 0;
   for (const Shard& shard : shards) total += shard.num_cells();
-  entries.reserve(total);
-  for (std::size_t s = 0; s < shards.size(); ++s) add_entries(tilings, shards[s], s, entries);
   if (expect) expect(total);
-
-  // A rank with one device has two sorted runs: what it holds and what it needs.
-  const auto less = [](const Entry& a, const Entry& b) { return a.key < b.key; };
-  const auto middle = std::is_sorted_until(entries.begin(), entries.end(), less);
-  if (!std::is_sorted(middle, entries.end(), less)) std::sort(middle, entries.end(), less);
-
-  const Entry* previous = nullptr;
-  for (auto a = entries.begin(), b = middle; a != middle || b != entries.end();) {
-    const Entry& entry = *(a == middle || (b != entries.end() && less(*b, *a)) ? b : a)++;
-    if (previous != nullptr && previous->key == entry.key) continue;
-    previous = &entry;
-    shards[entry.shard].get(entry.index, [&](std::size_t d, const Span& span) {
-      extent[d] = span.range.size();
-      origin[d] = span.range.start;
-      for (const SideIndex side : {kFrom, kTo})
-        places[side][d] = {span.segment[side], span.piece[side]};
-    });
-    cell.tile = {num_carried == 1 ? entry.key.from : entry.key.from / num_carried, entry.key.to};
-    cell.carried = shards[entry.shard].carried;
-    visit(cell);
-  }
+  CellMerger(tilings, shards).for_each(visit);
 }
 
 }  // namespace

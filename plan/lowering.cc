@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 
+#include "shardmesh/core/reserve.h"
 #include "shardmesh/plan/bundles.h"
 #include "shardmesh/plan/component.h"
 #include "shardmesh/plan/routes.h"
@@ -130,7 +131,8 @@ class Lowering::RoundBuilder {
   void post(Direction way, const Message& message) {
     Stage& stage = round_[exchange(way)];
     std::vector<Message>& messages = way == kSend ? stage.sends : stage.receives;
-    if (!bundling_ && messages.empty()) messages.reserve(current_->routes.tasks().size());
+    if (!bundling_ && messages.empty())
+      reserve_to_fill(messages, current_->routes.num_messages(way == kSend));
     messages.push_back(message);
   }
 

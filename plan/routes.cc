@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "shardmesh/core/fail.h"
+#include "shardmesh/core/reserve.h"
 #include "shardmesh/plan/router.h"
 
 namespace shardmesh {
@@ -57,9 +59,9 @@ class Routes::Builder {
                                 ? VisitCell([&](const Cell& cell) { pass(cell); })
                                 : route;
     for_each_cell(move_, router_.tilings(), positions_, visit, [&](std::int64_t cells) {
-      routes_.tasks_.reserve(cells);
-      routes_.boxes_.reserve(2 * cells * routes_.ranks_[kFrom]);
-      routes_.ports_.reserve(2 * cells);
+      reserve_to_fill(routes_.tasks_, cells);
+      reserve_to_fill(routes_.boxes_, 2 * cells * routes_.ranks_[kFrom]);
+      reserve_to_fill(routes_.ports_, 2 * cells);
     });
   }
 
@@ -67,7 +69,15 @@ class Routes::Builder {
   bool is_mine(const Member& member) const { return member.slot.rank == self_.rank; }
   Range whole() const { return {0, cell_->num_elements()}; }
 
-  std::size_t add_box(const Box& box) {
+  /// Tasks are many, so they keep their indices in 32 bits.
+  static std::uint32_t narrow(std::size_t index) {
+    if (index > UINT32_MAX)
+      fail<OutOfMemory>(
+          "the plan has billions of pieces on one rank; use coarser layouts or views");
+    return static_cast<std::uint32_t>(index);
+  }
+
+  std::uint32_t add_box(const Box& box) {
     Dims& words = routes_.boxes_;
     const std::size_t first = words.size();
     const auto append = [&](std::span<const std::int64_t> values) {
@@ -80,7 +90,7 @@ class Routes::Builder {
       append(box.origin[kTo]);
       append(box.steps);
     }
-    return first;
+    return narrow(first);
   }
 
   /// Makes a task of `sources_` and `sinks_`, unless it would write nothing.
@@ -88,9 +98,8 @@ class Routes::Builder {
     if (!sinks_.empty() && !part.empty()) {
       if (!std::exchange(box_added_, true)) box_ = add_box(cell_->box);
       std::vector<Port>& ports = routes_.ports_;
-      routes_.tasks_.push_back({part, box_, ports.size(), static_cast<int>(sources_.size()),
-                                static_cast<int>(sinks_.size()), static_cast<std::int16_t>(stage),
-                                fills});
+      routes_.tasks_.push_back({part, box_, narrow(ports.size()), static_cast<int>(sources_.size()),
+                                static_cast<int>(sinks_.size()), stage, fills});
       for (const Port& port : sources_) ports.push_back(port);
       for (const Port& port : sinks_) ports.push_back(port);
     }
@@ -112,12 +121,14 @@ class Routes::Builder {
     const Port source = port(from, holder);
     routes_.tasks_.push_back({{0, cell.num_elements()},
                               add_box(cell.box),
-                              routes_.ports_.size(),
+                              narrow(routes_.ports_.size()),
                               1,
                               1,
-                              static_cast<std::int16_t>(source.is_message())});
+                              source.is_message() ? 1 : 0});
     routes_.ports_.push_back(source);
     routes_.ports_.push_back(port(to, needer));
+    routes_.num_messages_[kFrom] += source.is_message() ? 1 : 0;
+    routes_.num_messages_[kTo] += routes_.ports_.back().is_message() ? 1 : 0;
   }
 
   /// Calls `send(origin, peer)` for each other rank that gets the cell straight from this one.
@@ -266,7 +277,7 @@ class Routes::Builder {
 
   const Cell* cell_ = nullptr;
   bool box_added_ = false;
-  std::size_t box_ = 0;
+  std::uint32_t box_ = 0;
   std::vector<Port> sources_;
   std::vector<Port> sinks_;
   std::vector<std::pair<const Member*, Port>> served_;
@@ -278,18 +289,6 @@ Routes::Routes(const Move& move, const Rank& rank)
       first_dtype_(move.wire_dtype()),
       later_dtype_(move.wire_dtype()) {
   Builder(move, rank, *this).build();
-}
-
-Box Routes::box(const Task& task) const {
-  const std::int64_t* next = boxes_.data() + task.box;
-  const auto take = [&](std::size_t count) {
-    return std::span(std::exchange(next, next + count), count);
-  };
-  const std::size_t axes = plain_ ? ranks_[kFrom] : *next++;
-  const auto extent = take(axes);
-  const auto origin = take(ranks_[kFrom]);
-  if (plain_) return {extent, {origin, origin}};
-  return {extent, {origin, take(ranks_[kTo])}, take(axes * (ranks_[kFrom] + ranks_[kTo]))};
 }
 
 }  // namespace shardmesh

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "shardmesh/plan/cells.h"
@@ -23,13 +24,13 @@ struct Port {
 /// reduction.
 struct Task {
   Range part;  ///< Elements of the box, in row-major order.
-  std::size_t box;
-  std::size_t first_port;
+  std::uint32_t box;
+  std::uint32_t first_port;
   std::int32_t num_sources;
-  std::int32_t num_sinks;
+  std::int32_t num_sinks : 27;
   /// It reads the messages of exchange `stage - 1` and writes those of exchange `stage`.
-  std::int16_t stage;
-  bool fills = false;
+  std::int32_t stage : 4;
+  bool fills : 1 = false;
 };
 
 /// A round has at most this many stages: send operands, reduce, enter a host, fan out inside it.
@@ -51,6 +52,8 @@ class Routes {
   }
   /// If true, no two tasks exchange messages with the same peer in the same direction.
   bool has_one_piece_per_peer() const { return one_piece_per_peer_; }
+  /// With one piece for each peer: how many it sends, or else receives.
+  std::size_t num_messages(bool sent) const { return num_messages_[sent ? kTo : kFrom]; }
   /// The dtype of the messages of an exchange.
   DType message_dtype(int exchange) const { return exchange == 0 ? first_dtype_ : later_dtype_; }
 
@@ -62,10 +65,23 @@ class Routes {
   DType first_dtype_;
   DType later_dtype_;
   bool one_piece_per_peer_ = false;
+  std::array<std::size_t, 2> num_messages_{};
   std::vector<Task> tasks_;
   // A plain box is its extent and its origin. Any other is its number of axes, and then its fields.
   Dims boxes_;
   std::vector<Port> ports_;
 };
+
+inline Box Routes::box(const Task& task) const {
+  const std::int64_t* next = boxes_.data() + task.box;
+  const auto take = [&](std::size_t count) {
+    return std::span(std::exchange(next, next + count), count);
+  };
+  const std::size_t axes = plain_ ? ranks_[kFrom] : *next++;
+  const auto extent = take(axes);
+  const auto origin = take(ranks_[kFrom]);
+  if (plain_) return {extent, {origin, origin}};
+  return {extent, {origin, take(ranks_[kTo])}, take(axes * (ranks_[kFrom] + ranks_[kTo]))};
+}
 
 }  // namespace shardmesh

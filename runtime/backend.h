@@ -56,6 +56,8 @@ class Program {
   void run(std::span<void* const> bases, const QueuePtr& queue) const {
     run(bases, queue, nullptr);
   }
+  /// The host memory that it keeps. A GPU's keeps next to none.
+  virtual std::int64_t host_bytes() const { return 0; }
 };
 
 /// How a program's later pointers relate to those that it is compiled with.

@@ -182,7 +182,7 @@ std::int64_t Executable::cost() const {
   constexpr std::int64_t kBytesPerTableByte = 512;
   const std::int64_t own =
       kCostOfPart * (std::ssize(components_.entries()) + 16 + (steps_ ? steps_->num_parts() : 0)) +
-      bytes_written_ / kBytesPerTableByte;
+      bytes_written_ / kBytesPerTableByte + (steps_ ? steps_->program_bytes() : 0);
   return steps_ ? own : own * std::ssize(arrangement_.crew);
 }
 

@@ -108,8 +108,17 @@ void Steps::finish(Draft draft) {
   }
 }
 
+std::int64_t Steps::program_bytes() const {
+  std::int64_t bytes = 0;
+  for (const Step& step : steps_) {
+    for (const Launch& launch : step.launches)
+      bytes += launch.program ? launch.program->host_bytes() : 0;
+  }
+  return bytes;
+}
+
 void Steps::add_launches(Step& step, std::size_t rank, std::vector<BoxOp> ops, const Pool* pool) {
-  num_parts_ += std::ssize(ops);
+  if (ranks_[rank].memory.is_gpu()) num_parts_ += std::ssize(ops);
   if (pool == nullptr) {
     if (!ops.empty()) step.launches.push_back({rank, ranks_[rank].memory, std::move(ops)});
     return;

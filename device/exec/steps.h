@@ -57,6 +57,8 @@ class Steps {
   const std::map<std::int32_t, std::vector<Duty>>& duties() const { return duties_; }
   /// Its ops, pieces and messages.
   std::int64_t num_parts() const { return num_parts_; }
+  /// The host memory of the compiled programs.
+  std::int64_t program_bytes() const;
 
   void compile(Binding& binding, Pointers pointers);
   void run(const RunContext& context, const Queues& queues, Gate* gate = nullptr) const;

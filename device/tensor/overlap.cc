@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "shardmesh/core/batch_error.h"
+#include "shardmesh/core/contains.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/tensor/collision.h"
 
@@ -33,6 +34,38 @@ Region elements_of(const Use& use) {
                                : Region::run(0, 0, num_elements(use.tensor->shape()));
 }
 
+/// Whether the tensors are fit for their uses, and each lies in a stretch of memory that no other
+/// one writes. That settles most copies without comparing their components in pairs.
+bool lie_apart(std::span<const Use> uses) {
+  std::vector<std::pair<Range, bool>> stretches;
+  stretches.reserve(uses.size());
+  for (const Use& use : uses) {
+    const std::int64_t element = size_of(use.tensor->dtype());
+    const auto& components = use.tensor->form()->components;
+    Range stretch{INT64_MAX, 0};
+    for (std::size_t c = 0; c < components.size(); ++c) {
+      const TensorForm& form = components[c].form;
+      if (contains(form.shape, 0)) continue;
+      const auto address = reinterpret_cast<std::intptr_t>(use.tensor->storage()[c].data);
+      const Range bytes = Footprint(address, form, element, use.written, c).bytes;
+      if (use.written && (bytes.start < stretch.stop || form.mutability != Mutability::kWritable ||
+                          overlaps_itself(form)))
+        return false;
+      stretch = {std::min(stretch.start, bytes.start), std::max(stretch.stop, bytes.stop)};
+    }
+    if (!stretch.empty()) stretches.emplace_back(stretch, use.written);
+  }
+  std::ranges::sort(stretches, {}, [](const auto& each) { return each.first.start; });
+  std::int64_t used_to = 0;
+  std::int64_t written_to = 0;
+  for (const auto& [stretch, written] : stretches) {
+    if (stretch.start < (written ? used_to : written_to)) return false;
+    used_to = std::max(used_to, stretch.stop);
+    if (written) written_to = stretch.stop;
+  }
+  return true;
+}
+
 class Checker {
  public:
   Checker(std::string_view operation, std::span<const End> sources,
@@ -46,6 +79,7 @@ class Checker {
   void check() {
     const auto is_whole = [](const Use& use) { return use.region == nullptr; };
     if (std::ranges::all_of(uses_, is_whole)) {
+      if (lie_apart(uses_)) return;
       for (std::size_t u = 0; u < uses_.size(); ++u) add_components(u);
       return refuse_collisions();
     }

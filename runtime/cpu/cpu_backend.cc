@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "shardmesh/runtime/cpu/rows.h"
 #include "shardmesh/runtime/cpu/thread_pool.h"
@@ -13,7 +14,7 @@
 namespace shardmesh {
 namespace {
 
-/// What one thread takes at a time.
+/// The most that one thread takes at a time.
 constexpr std::int64_t kChunkBytes = std::int64_t{256} << 10;
 /// Below this, waking other threads costs more than it saves.
 constexpr std::int64_t kParallelBytes = std::int64_t{1} << 20;
@@ -46,37 +47,77 @@ void lengthen_scattered_rows(BoxOp& op) {
   op.for_each_operand([&](Operand& operand) { swap_last(operand.strides); });
 }
 
+bool differ_only_in_addresses(const BoxOp& a, const BoxOp& b) {
+  const auto same_strides = [](const auto& x, const auto& y) {
+    return std::ranges::equal(x, y, {}, &Operand::strides, &Operand::strides);
+  };
+  return a.extent == b.extent && same_strides(a.sources, b.sources) &&
+         same_strides(a.destinations, b.destinations) && a.from == b.from && a.to == b.to &&
+         a.reduction == b.reduction && a.fill == b.fill;
+}
+
+/// A model makes millions of ops, in long series of one form. So it keeps each form once, and of
+/// each op only the addresses.
 class CpuProgram final : public Program {
  public:
-  CpuProgram(std::vector<BoxOp> ops, std::int64_t whole_bytes) : ops_(std::move(ops)) {
-    for (BoxOp& op : ops_) {
-      op.sort_dims();
-      fold_short_rows(op);
-      lengthen_scattered_rows(op);
+  CpuProgram(std::vector<BoxOp> ops, std::int64_t whole_bytes) {
+    std::size_t operands = 0;
+    for (const BoxOp& op : ops) {
       bytes_ += num_elements(op.extent) * size_of(op.to) * std::ssize(op.destinations);
+      operands += op.sources.size() + op.destinations.size();
     }
     bypass_cache_ = std::max(bytes_, whole_bytes) >= kBypassCacheBytes;
-    for (const BoxOp& op : ops_) add_chunks(op);
+    addresses_.reserve(operands);
+    chunks_.reserve(ops.size());
+    std::size_t first_patch = 0;
+    bool starts_series = true;
+    for (auto op = ops.begin(); op != ops.end(); ++op) {
+      const std::size_t first_address = addresses_.size();
+      op->for_each_operand([&](const Operand& operand) { addresses_.push_back(operand.address); });
+      const bool ends_series = op + 1 == ops.end() || !differ_only_in_addresses(*op, op[1]);
+      if (std::exchange(starts_series, ends_series)) {
+        first_patch = patches_.size();
+        add_form(std::move(*op));
+      }
+      for (std::size_t p = first_patch; p < patches_.size(); ++p)
+        chunks_.push_back({p, first_address});
+    }
+    group_chunks();
   }
 
   void run(std::span<void* const> bases, const QueuePtr& /*queue*/,
            const std::uint32_t* /*guard*/) const override {
-    if (bytes_ < kParallelBytes) {
-      for (const Chunk& chunk : chunks_) run_chunk(chunk, bases);
-    } else {
-      parallel_for(chunks_.size(), [&](std::size_t i) { run_chunk(chunks_[i], bases); });
-    }
+    if (bytes_ < kParallelBytes) return run_chunks(0, chunks_.size(), bases);
+    parallel_for(turns_.size() - 1,
+                 [&](std::size_t i) { run_chunks(turns_[i], turns_[i + 1], bases); });
+  }
+
+  std::int64_t host_bytes() const override {
+    constexpr std::size_t kFormBytes = 384;  // With its lists.
+    return static_cast<std::int64_t>(forms_.size() * kFormBytes + patches_.size() * sizeof(Patch) +
+                                     chunks_.size() * sizeof(Chunk) +
+                                     addresses_.size() * sizeof(Address));
   }
 
  private:
-  struct Chunk {
-    const BoxOp* op;
+  /// Part of a form.
+  struct Patch {
+    std::size_t form;
     RowFunction function;
     Range rows;  // Row-major over all dimensions but the last.
     Range columns;
   };
+  /// Part of an op.
+  struct Chunk {
+    std::size_t patch;
+    std::size_t first_address;
+  };
 
-  void add_chunks(const BoxOp& op) {
+  void add_form(BoxOp given) {
+    BoxOp& op = forms_.emplace_back(std::move(given));
+    op.sort_dims();
+    fold_short_rows(op);
+    lengthen_scattered_rows(op);
     const RowFunction function = choose_row_function(op, bypass_cache_);
     const std::int64_t length = op.extent.back();
     const std::int64_t rows = num_elements(op.extent) / length;
@@ -89,31 +130,54 @@ class CpuProgram final : public Program {
     const std::int64_t height = elements / width;
     for (std::int64_t row = 0; row < rows; row += height) {
       for (std::int64_t column = 0; column < length; column += width) {
-        chunks_.push_back({&op,
-                           function,
-                           {row, std::min(row + height, rows)},
-                           {column, std::min(column + width, length)}});
+        patches_.push_back({forms_.size() - 1,
+                            function,
+                            {row, std::min(row + height, rows)},
+                            {column, std::min(column + width, length)}});
       }
     }
   }
 
-  void run_chunk(const Chunk& chunk, std::span<void* const> bases) const {
-    const BoxOp& op = *chunk.op;
-    const std::size_t last = op.extent.size() - 1;
-    std::array<std::int64_t, 64> index;  // Each dimension at least doubles the elements.
-    index[last] = chunk.columns.start;
-    for (std::int64_t d = std::ssize(op.extent) - 2, rest = chunk.rows.start; d >= 0; --d) {
-      index[d] = rest % op.extent[d];
-      rest /= op.extent[d];
+  /// Threads contend for each turn that they take, so small chunks share one.
+  void group_chunks() {
+    constexpr std::int64_t kTurnBytes = kChunkBytes / 4;
+    std::int64_t bytes = kTurnBytes;
+    for (std::size_t c = 0; c < chunks_.size(); ++c) {
+      if (bytes >= kTurnBytes) {
+        turns_.push_back(c);
+        bytes = 0;
+      }
+      const Patch& patch = patches_[chunks_[c].patch];
+      bytes += patch.rows.size() * patch.columns.size() * size_of(forms_[patch.form].to);
     }
+    turns_.push_back(chunks_.size());
+  }
+
+  void run_chunks(std::size_t first, std::size_t end, std::span<void* const> bases) const {
     thread_local std::vector<char*> storage;
     std::vector<char*>& pointers = storage;
+    for (std::size_t c = first; c < end; ++c) run_chunk(chunks_[c], bases, pointers);
+    if (bypass_cache_) finish_rows();
+  }
+
+  void run_chunk(const Chunk& chunk, std::span<void* const> bases,
+                 std::vector<char*>& pointers) const {
+    const Patch& patch = patches_[chunk.patch];
+    const BoxOp& op = forms_[patch.form];
+    const std::size_t last = op.extent.size() - 1;
+    std::array<std::int64_t, 64> index;  // Each dimension at least doubles the elements.
+    index[last] = patch.columns.start;
+    for (std::int64_t d = std::ssize(op.extent) - 2, rest = patch.rows.start; d >= 0; --d) {
+      index[d] = rest < op.extent[d] ? rest : rest % op.extent[d];
+      rest = rest < op.extent[d] ? 0 : rest / op.extent[d];
+    }
     pointers.clear();
+    const Address* address = &addresses_[chunk.first_address];
     for (const auto* operands : {&op.sources, &op.destinations}) {
       for (const Operand& operand : *operands) {
-        std::int64_t offset = operand.address.offset;
+        std::int64_t offset = address->offset;
         for (std::size_t d = 0; d <= last; ++d) offset += index[d] * operand.strides[d];
-        pointers.push_back(static_cast<char*>(bases[operand.address.base]) + offset);
+        pointers.push_back(static_cast<char*>(bases[address++->base]) + offset);
       }
     }
     const auto advance = [&](std::size_t dim, std::int64_t steps) {
@@ -122,19 +186,21 @@ class CpuProgram final : public Program {
       for (const Operand& o : op.sources) *pointer++ += steps * o.strides[dim];
       for (const Operand& o : op.destinations) *pointer++ += steps * o.strides[dim];
     };
-    const Row row{op, pointers.data(), pointers.data() + op.sources.size(), chunk.columns.size()};
-    for (std::int64_t left = chunk.rows.size();;) {
-      chunk.function(row);
+    const Row row{op, pointers.data(), pointers.data() + op.sources.size(), patch.columns.size()};
+    for (std::int64_t left = patch.rows.size();;) {
+      patch.function(row);
       if (--left == 0) break;
       std::size_t d = last - 1;
       for (; index[d] + 1 == op.extent[d]; --d) advance(d, -index[d]);
       advance(d, 1);
     }
-    if (bypass_cache_) finish_rows();
   }
 
-  std::vector<BoxOp> ops_;
+  std::vector<BoxOp> forms_;  // Their addresses are not used.
+  std::vector<Patch> patches_;
+  std::vector<Address> addresses_;
   std::vector<Chunk> chunks_;
+  std::vector<std::size_t> turns_;  // The first chunk of each, and then the end.
   std::int64_t bytes_ = 0;
   bool bypass_cache_ = false;
 };

@@ -247,3 +247,17 @@ def test_a_transfer_between_ranks_allocates_nothing_to_run(ranks):
         assert 0 < figures["scratch_bytes"] <= figures["Transfer"]["peak_bytes_in_use"]
         assert figures["run"]["bytes_sent"] > 0
         assert figures["run"]["allocations"] == figures["run"]["system_allocations"] == 0
+
+
+def test_the_plans_of_a_large_model_there_and_back_both_stay_cached():
+    mesh = sm.create_mesh({"x": 8})
+    rows, columns = sm.Layout(["x", None], mesh), sm.Layout([None, "x"], mesh)
+    values = np.arange(256, dtype=np.float32).reshape(16, 16)
+    model = [sm.distribute(values + k, rows) for k in range(12_000)]
+    model = sm.relayout(sm.relayout(model, columns), rows)
+    misses = sm.stats()["plan_misses"]
+    model = sm.relayout(sm.relayout(model, columns), rows)
+    assert sm.stats()["plan_misses"] == misses
+    for k in (0, 5_999, 11_999):
+        np.testing.assert_array_equal(model[k].numpy(), values + k)
+    sm.empty_cache()
