@@ -18,11 +18,14 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     return 0;
   }
   std::int64_t end = 0;
+  bool all_known = true;
   for (const Header::Entry& entry : header.entries) {
     fuzz::require(entry.bytes.start == end, "each tensor starts where the last one ends");
-    end += num_elements(entry.shape) * size_of(entry.dtype);
+    end += entry.foreign ? entry.bytes.size() : num_elements(entry.shape) * size_of(entry.dtype);
+    all_known = all_known && !entry.foreign;
   }
   fuzz::require(end == data_bytes, "the tensors fill the file");
+  if (!all_known) return 0;  // Such a tensor is listed, but never read or written.
   const Header again = parse_header(write_header(header).substr(kLengthBytes), data_bytes);
   fuzz::require(again.entries.size() == header.entries.size(), "a header can be written back");
   return 0;
