@@ -2,6 +2,7 @@
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/core/wait.h"
 #include "shardmesh/sync/problem.h"
 
 namespace shardmesh::sync {
@@ -108,6 +109,7 @@ void Puller::plan(const std::shared_ptr<const wire::Copy>& published, const wire
   find_neighbours(grant, deadline);
   update_plan();
   if (verify) check_verifiable(*reading_, wants_->all());
+  with_or_without_neighbours([&] { connect(deadline); });
 }
 
 void Puller::find_neighbours(const wire::FromDesk& grant, const Deadline& deadline) {
@@ -165,25 +167,20 @@ Puller::FeedKey Puller::key_of(const Errand& errand) const {
 }
 
 void Puller::read(const wire::FromDesk& grant, bool verify, const Deadline& deadline) {
-  tend();
   in_reading_ = true;
-  try {
+  with_or_without_neighbours([&] {
+    connect(deadline);
     run_plan(grant.offer(), verify, deadline);
-  } catch (const NeighbourLost&) {
-    feeds_.clear();
-    neighbours_.clear();
-    update_plan();
-    run_plan(grant.offer(), verify, deadline);
-  }
+  });
   in_reading_ = false;
   for (auto& entry : porters_) entry.second.rest();
   source_.offers().set(ticket_, Offers::Stage::kHeld, offer_);
 }
 
-bool Puller::bypass_staging(const std::vector<std::unique_ptr<Feed>*>& feeds) {
+bool Puller::bypass_staging() {
   decltype(inflows_) current;
-  for (const auto* feed : feeds) {
-    if (!current.emplace_back((*feed)->inflows())) return false;
+  for (const Feed* feed : feed_of_errand_) {
+    if (!current.emplace_back(feed->inflows())) return false;
   }
   if (current != inflows_) {
     inflows_.clear();
@@ -197,49 +194,80 @@ bool Puller::bypass_staging(const std::vector<std::unique_ptr<Feed>*>& feeds) {
   return has_bypass_;
 }
 
-void Puller::run_plan(std::uint64_t offer, bool verify, const Deadline& deadline) {
-  std::vector<std::unique_ptr<Feed>*> feeds;  // By errand.
-  for (const Errand& errand : reading_->errands) feeds.push_back(&feeds_[key_of(errand)].first);
-  const auto for_each_feed = [&](const auto& work) {
-    for (std::size_t e = 0; e < feeds.size(); ++e) {
-      const Errand& errand = reading_->errands[e];
-      const std::string& owner = shelf_of(errand).owner();
-      std::unique_ptr<Feed>& feed = *feeds[e];
-      Silence silence(deadline);
-      const Patience patience = [&] {
-        deadline.check("its data");
-        if (errand.catalogue > 0) silence.check(feed ? feed->answers() : 0);
-      };
-      try {
-        work(errand, feed, patience);
-      } catch (const CommunicationError& error) {
-        if (errand.catalogue > 0 && deadline.elapsed() < deadline.seconds())
-          throw NeighbourLost(error.what());
-        raise(owner + ": ", problem_of(error));
-      }
-    }
-  };
+void Puller::with_or_without_neighbours(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const NeighbourLost&) {
+    if (in_reading_) feeds_.clear();
+    neighbours_.clear();
+    update_plan();
+    work();
+  }
+}
 
-  for_each_feed([&](const Errand& errand, auto& feed, const Patience& patience) {
-    std::int64_t& plan = feeds_[key_of(errand)].second;
-    if (!feed) {
-      feed = std::make_unique<Feed>(shelf_of(errand), shelf_in(errand.memory, shelf_),
-                                    porter_of(errand.memory), patience);
+template <class Work>
+void Puller::for_each_feed(const Deadline& deadline, const Work& work) {
+  for (std::size_t e = 0; e < feed_of_errand_.size(); ++e) {
+    const Errand& errand = reading_->errands[e];
+    Feed*& feed = feed_of_errand_[e];
+    Silence silence(deadline);
+    const Patience patience = [&] {
+      deadline.check("its data");
+      if (errand.catalogue > 0) silence.check(feed != nullptr ? feed->answers() : 0);
+    };
+    try {
+      work(errand, feed, patience);
+    } catch (const CommunicationError& error) {
+      if (errand.catalogue > 0 && deadline.elapsed() < deadline.seconds())
+        throw NeighbourLost(error.what());
+      raise(shelf_of(errand).owner() + ": ", problem_of(error));
     }
-    if (std::exchange(plan, stats_.plans) != stats_.plans)
+  }
+}
+
+void Puller::connect(const Deadline& deadline) {
+  tend();
+  feed_of_errand_.assign(reading_->errands.size(), nullptr);
+  for_each_feed(deadline, [&](const Errand& errand, Feed*& feed, const Patience& patience) {
+    const FeedKey key = key_of(errand);
+    if (!feeds_.contains(key)) {
+      feeds_.try_emplace(key,
+                         std::make_unique<Feed>(shelf_of(errand), shelf_in(errand.memory, shelf_),
+                                                porter_of(errand.memory), patience),
+                         0);
+    }
+    feed = feeds_.at(key).first.get();
+  });
+  for_each_feed(deadline, [&](const Errand& errand, Feed* feed, const Patience& patience) {
+    wait_until([&] {
+      try {
+        if (feed->is_connected(patience)) return true;
+      } catch (...) {
+        feeds_.erase(key_of(errand));
+        throw;
+      }
+      patience();
+      return false;
+    });
+  });
+}
+
+void Puller::run_plan(std::uint64_t offer, bool verify, const Deadline& deadline) {
+  const auto each = [&](const auto& work) { for_each_feed(deadline, work); };
+  each([&](const Errand& errand, Feed* feed, const Patience& patience) {
+    if (std::exchange(feeds_.at(key_of(errand)).second, stats_.plans) != stats_.plans)
       feed->assign(*reading_, errand, wants_->all());
     feed->open(errand.catalogue == 0 ? offer : neighbours_[errand.catalogue - 1].contact.ticket(),
                patience);
   });
   for (std::uint32_t round = 0; round < wants_->num_rounds(); ++round) {
-    if (round == 1 && !verify && bypass_staging(feeds)) break;
-    for_each_feed([&](const Errand&, auto& feed, const Patience& p) { feed->read(round, p); });
-    if (verify)
-      for_each_feed([&](const Errand&, auto& feed, const Patience& p) { feed->verify(round, p); });
+    if (round == 1 && !verify && bypass_staging()) break;
+    each([&](const Errand&, Feed* feed, const Patience& p) { feed->read(round, p); });
+    if (verify) each([&](const Errand&, Feed* feed, const Patience& p) { feed->verify(round, p); });
     wants_->finish(round, [&](Memory memory) -> Porter& { return porter_of(memory); });
   }
-  for_each_feed([&](const Errand&, auto& feed, const Patience& p) { feed->close(p); });
-  for_each_feed([&](const Errand& errand, auto& feed, const Patience& patience) {
+  each([&](const Errand&, Feed* feed, const Patience& p) { feed->close(p); });
+  each([&](const Errand& errand, Feed* feed, const Patience& patience) {
     feed->confirm(patience);
     stats_.bytes_by_link[std::string(name(feed->route()))] += reading_->bytes_of(errand);
   });

@@ -25,7 +25,8 @@ class Puller {
 
   /// Begins a pull, and returns what its neighbours need to read from it.
   wire::Neighbour begin();
-  /// Writes nothing. Throws InvalidArgument if the tensors do not fit.
+  /// Also connects to the sources. Writes nothing. Throws InvalidArgument if the tensors do not
+  /// fit.
   void plan(const std::shared_ptr<const wire::Copy>& published, const wire::FromDesk& grant,
             bool verify, const Deadline& deadline);
   void read(const wire::FromDesk& grant, bool verify, const Deadline& deadline);
@@ -47,9 +48,16 @@ class Puller {
 
   void find_neighbours(const wire::FromDesk& grant, const Deadline& deadline);
   void update_plan();
+  /// Calls `work(errand, feed, patience)` for each errand, and names the source in its errors.
+  template <class Work>
+  void for_each_feed(const Deadline& deadline, const Work& work);
+  /// To all sources at once. A timeout leaves them connecting, for the next pull.
+  void connect(const Deadline& deadline);
+  /// If a neighbour fails in `work`, plans without neighbours, and runs it again.
+  void with_or_without_neighbours(const std::function<void()>& work);
   void run_plan(std::uint64_t offer, bool verify, const Deadline& deadline);
   /// Quantises straight from mapped memory, if it can.
-  bool bypass_staging(const std::vector<std::unique_ptr<Feed>*>& feeds);
+  bool bypass_staging();
   const wire::Shelf& shelf_of(const Errand& errand) const;
   FeedKey key_of(const Errand& errand) const;
   Porter& porter_of(Memory memory);
@@ -70,6 +78,7 @@ class Puller {
 
   /// With the number of the plan that each has its errand from.
   std::map<FeedKey, std::pair<std::unique_ptr<Feed>, std::int64_t>> feeds_;
+  std::vector<Feed*> feed_of_errand_;                                // During a pull.
   std::vector<std::shared_ptr<const std::vector<Inflow>>> inflows_;  // That a bypass was tried for.
   bool has_bypass_ = false;
   bool in_reading_ = false;

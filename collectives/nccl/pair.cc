@@ -1,54 +1,71 @@
 #include "shardmesh/collectives/nccl/pair.h"
 
+#include <atomic>
+#include <cstdlib>
 #include <cstring>
 
 #include "shardmesh/collectives/background.h"
 #include "shardmesh/collectives/nccl/nccl_api.h"
+#include "shardmesh/core/per_process.h"
 #include "shardmesh/core/wait.h"
 #include "shardmesh/runtime/cuda/context.h"
+#include "shardmesh/runtime/gpu.h"
 
 namespace shardmesh::nccl {
 namespace {
 
-class NcclPair final : public Pair {
+constexpr std::chrono::milliseconds kPairPoll(1);
+
+/// The pairs that are being aborted, which must not run into CUDA's own end.
+struct EndingPairs {
+  std::atomic<int> count = 0;
+
+  static void await() {
+    const Clock::time_point deadline = Clock::now() + kGrace;
+    while (per_process<EndingPairs>().count > 0 && Clock::now() < deadline)
+      std::this_thread::sleep_for(kPairPoll);
+  }
+};
+
+/// What a pair shares with its thread.
+class PairEnd {
  public:
-  NcclPair(int gpu, const std::string& id_bytes, bool sends) : gpu_(gpu), sends_(sends) {
-    ncclUniqueId id;
-    if (id_bytes.size() != sizeof(id)) throw CommunicationError("NCCL's id is malformed");
-    std::memcpy(&id, id_bytes.data(), sizeof(id));
+  PairEnd(int gpu, bool sends) : gpu_(gpu), sends_(sends) {}
+
+  /// NCCL connects at the first message, so this passes a byte.
+  void connect(const ncclUniqueId& id, const std::future<void>& dropped) {
+    const cuda::DeviceScope scope(gpu_);
+    const cuda::OutsideCapture outside;
+    const auto while_wanted = [&] {
+      if (dropped.wait_for(kPairPoll) == std::future_status::ready)
+        throw CommunicationError("NCCL's communicator was dropped");
+    };
+    const QueuePtr queue = make_gpu_queue(gpu_);
+    cuda::check(cudaMalloc(&greeting_, 1), "cudaMalloc");
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    const cuda::DeviceScope scope(gpu_);
-    accept(api_.CommInitRankConfig(&comm_, 2, id, sends ? 0 : 1, &config));
-  }
-  NcclPair(const NcclPair&) = delete;
-  NcclPair& operator=(const NcclPair&) = delete;
-
-  ~NcclPair() override {
-    in_background([comm = comm_, gpu = gpu_, data = in_use_, queue = queue_] {
-      const cuda::DeviceScope scope(gpu);
-      Api::get().CommAbort(comm);
-    }).wait_for(kGrace);
+    accept(api_.CommInitRankConfig(&comm_, 2, id, sends_ ? 0 : 1, &config));
+    while (!is_idle()) while_wanted();
+    post(greeting_, 1, queue);
+    while (!is_idle()) while_wanted();
+    // A kernel that waits for the peer holds up whoever synchronises the GPU.
+    const std::unique_ptr<Marker> end = queue->marker();
+    for (Stopwatch watch; !end->reached() || !is_idle(); while_wanted()) {
+      if (watch.read() > kGrace.count()) throw CommunicationError("NCCL's peer fell silent");
+    }
   }
 
   void pass(const std::shared_ptr<char>& data, std::int64_t bytes, const QueuePtr& queue,
-            const Patience& patience) override {
+            const Pair::Patience& patience) {
     const cuda::DeviceScope scope(gpu_);
     const auto await = [&](const auto& done) {
       wait_until([&] {
         patience();
-        ncclResult_t state = ncclSuccess;
-        api_.check(api_.CommGetAsyncError(comm_, &state));
-        accept(state);
-        return state == ncclSuccess && done();
+        return is_idle() && done();
       });
     };
-    await([] { return true; });
     in_use_ = data;
-    queue_ = queue;
-    auto* const stream = static_cast<cudaStream_t>(queue->stream().stream.handle);
-    accept(sends_ ? api_.Send(data.get(), bytes, ncclUint8, 1, comm_, stream)
-                  : api_.Recv(data.get(), bytes, ncclUint8, 0, comm_, stream));
+    post(data.get(), bytes, queue);
     await([] { return true; });
     const std::unique_ptr<Marker> end = queue->marker();
     await([&] { return end->reached(); });
@@ -56,17 +73,91 @@ class NcclPair final : public Pair {
     in_use_.reset();
   }
 
+  /// May wait for the GPU.
+  void abort() {
+    const cuda::DeviceScope scope(gpu_);
+    const cuda::OutsideCapture outside;
+    if (comm_ != nullptr) api_.CommAbort(comm_);
+    cudaFree(greeting_);
+    in_use_.reset();
+    queue_.reset();
+  }
+
  private:
   void accept(ncclResult_t status) const {
     if (status != ncclInProgress) api_.check(status);
+  }
+
+  bool is_idle() const {
+    ncclResult_t state = ncclSuccess;
+    api_.check(api_.CommGetAsyncError(comm_, &state));
+    accept(state);
+    return state == ncclSuccess;
+  }
+
+  void post(void* data, std::int64_t bytes, const QueuePtr& queue) {
+    queue_ = queue;
+    auto* const stream = static_cast<cudaStream_t>(queue->stream().stream.handle);
+    accept(sends_ ? api_.Send(data, bytes, ncclUint8, 1, comm_, stream)
+                  : api_.Recv(data, bytes, ncclUint8, 0, comm_, stream));
   }
 
   const Api& api_ = Api::get();
   int gpu_;
   bool sends_;
   ncclComm_t comm_ = nullptr;
+  void* greeting_ = nullptr;
   std::shared_ptr<char> in_use_;
   QueuePtr queue_;
+};
+
+class NcclPair final : public Pair {
+ public:
+  NcclPair(int gpu, const std::string& id_bytes, bool sends)
+      : end_(std::make_shared<PairEnd>(gpu, sends)) {
+    ncclUniqueId id;
+    if (id_bytes.size() != sizeof(id)) throw CommunicationError("NCCL's id is malformed");
+    std::memcpy(&id, id_bytes.data(), sizeof(id));
+    [[maybe_unused]] static const int registered = std::atexit(EndingPairs::await);
+    std::promise<void> connected;
+    connected_ = connected.get_future();
+    in_background([end = end_, id, connected = std::move(connected),
+                   dropped = dropping_.get_future()]() mutable {
+      try {
+        end->connect(id, dropped);
+        connected.set_value();
+        dropped.wait();
+      } catch (const Error& error) {
+        connected.set_exception(std::make_exception_ptr(CommunicationError(error.what())));
+      }
+      end->abort();
+      dropped.wait();
+      --per_process<EndingPairs>().count;
+    });
+  }
+  NcclPair(const NcclPair&) = delete;
+  NcclPair& operator=(const NcclPair&) = delete;
+
+  ~NcclPair() override {
+    ++per_process<EndingPairs>().count;
+    dropping_.set_value();
+  }
+
+  bool is_connected() const override {
+    if (!is_ready(connected_)) return false;
+    connected_.get();
+    return true;
+  }
+
+  void pass(const std::shared_ptr<char>& data, std::int64_t bytes, const QueuePtr& queue,
+            const Patience& patience) override {
+    end_->pass(data, bytes, queue, patience);
+  }
+
+ private:
+  std::shared_ptr<PairEnd> end_;
+  std::shared_future<void> connected_;
+  std::promise<void> dropping_;
 };
 
 }  // namespace

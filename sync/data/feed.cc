@@ -44,6 +44,23 @@ Feed::Feed(const wire::Shelf& shelf, const wire::Shelf& own, Porter& porter,
       route_(choose_route(shelf, own)),
       porter_(porter) {
   if (route_ == wire::CUDA_IPC) borrower_.emplace(porter.memory().ordinal);
+  if (route_ != wire::NCCL) return;
+  wire::ToSource request;
+  request.mutable_connect()->set_ordinal(ordinal_);
+  request.mutable_connect()->set_nccl_id(nccl::unique_id());
+  pair_ = nccl::make_pair(porter.memory().ordinal, request.connect().nccl_id(), /*sends=*/false);
+  line_.send(request, patience);
+  source_connects_ = true;
+}
+
+bool Feed::is_connected(const Patience& patience) {
+  while (source_connects_ && line_.has_news()) {
+    const auto news = line_.receive<wire::FromSource>(patience);
+    if (news.has_problem()) raise("", news.problem());
+    ++answers_;
+    source_connects_ = news.interim();
+  }
+  return !pair_ || (pair_->is_connected() && !source_connects_);
 }
 
 void Feed::assign(const Reading& reading, const Errand& errand, std::span<const Want> wants) {
@@ -74,7 +91,8 @@ wire::FromSource Feed::answer(const Patience& patience) {
 
 void Feed::tend() {
   const Patience no_wait = [] { throw Hangup("it has stopped in the middle of a message"); };
-  while (line_.has_news()) {
+  is_connected(no_wait);
+  while (!source_connects_ && line_.has_news()) {
     const auto news = line_.receive<wire::FromSource>(no_wait);
     if (!news.interim() || !borrower_ || news.opened_size() > 0) throw Hangup("it has failed");
     borrower_->follow(news, nullptr);
@@ -151,7 +169,6 @@ void Feed::request(std::uint32_t round, std::size_t parcel, bool checksums,
     ring_ = direct::map_segment(segment, 0, kRingSlots * kHostParcelBytes);
     fetch.set_with_ring(true);
   }
-  if (route_ == wire::NCCL && !pair_) fetch.set_nccl_id(nccl_id_ = nccl::unique_id());
   line_.send(request, patience);
   if (segment) line_.send_descriptor(segment.get(), patience);
 }
@@ -164,7 +181,6 @@ void Feed::receive(const Parcels& parcels, std::size_t parcel, const Patience& p
     line_.read(porter_.host_room(), parcels.bytes(parcel), patience);
     porter_.unpack(parcels, parcel, porter_.host_room());
   } else {
-    if (!pair_) pair_ = nccl::make_pair(porter_.memory().ordinal, nccl_id_, /*sends=*/false);
     pair_->pass(porter_.gpu_room(), parcels.bytes(parcel), porter_.queue(), [&] {
       patience();
       // The source speaks out of turn only to say that it has failed.

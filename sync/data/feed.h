@@ -34,6 +34,9 @@ class Feed {
 
   wire::Route route() const { return route_; }
 
+  /// Whether a pull may begin. NCCL takes a while to connect, which goes on between pulls too.
+  bool is_connected(const Patience& patience);
+
   /// For later pulls. All three must last until the next call.
   void assign(const Reading& reading, const Errand& errand, std::span<const Want> wants);
 
@@ -91,7 +94,7 @@ class Feed {
 
   std::optional<Borrower> borrower_;
   std::shared_ptr<char> ring_;
-  std::string nccl_id_;
+  bool source_connects_ = false;
   std::unique_ptr<nccl::Pair> pair_;
 };
 

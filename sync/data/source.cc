@@ -2,6 +2,7 @@
 
 #include "shardmesh/collectives/direct/locality.h"
 #include "shardmesh/collectives/nccl/pair.h"
+#include "shardmesh/core/wait.h"
 #include "shardmesh/sync/data/mapped.h"
 #include "shardmesh/sync/problem.h"
 
@@ -19,6 +20,7 @@ class Clerk {
     try {
       for (;;) {
         auto request = line_.receive<wire::ToSource>([&] { tell_of_freed_memory(); });
+        if (request.has_connect()) connect(request.connect());
         if (request.has_open()) open(*request.mutable_open());
         if (request.has_fetch()) fetch(request.fetch());
         if (request.has_close()) close();
@@ -53,6 +55,23 @@ class Clerk {
     if (offer->catalogue() == nullptr) throw CommunicationError("it is no subscriber");
     if (offer->catalogue()->id() != request.known()) *answer.mutable_copy() = *offer->catalogue();
     reply(answer);
+  }
+
+  void connect(const wire::ToSource::Connect& request) {
+    constexpr std::chrono::milliseconds kInterimPeriod(100);
+    backend(Memory::gpu(request.ordinal()));
+    pair_ = nccl::make_pair(request.ordinal(), request.nccl_id(), /*sends=*/true);
+    wire::FromSource interim;
+    interim.set_interim(true);
+    Clock::time_point due = Clock::now();
+    wait_until([&] {
+      if (Clock::now() >= due) {
+        reply(interim);
+        due = Clock::now() + kInterimPeriod;
+      }
+      return pair_->is_connected();
+    });
+    reply();
   }
 
   void open(wire::ToSource::Open& request) {
@@ -132,10 +151,9 @@ class Clerk {
       in_payload_ = true;
       line_.write({porter_->host_room(), static_cast<std::size_t>(bytes)}, while_held);
       in_payload_ = false;
-    } else if (route_ == wire::NCCL) {
+    } else if (route_ == wire::NCCL && pair_) {
       pack(nullptr);
       reply();
-      if (!pair_) pair_ = nccl::make_pair(porter_->memory().ordinal, request.nccl_id(), true);
       pair_->pass(porter_->gpu_room(), bytes, porter_->queue(), [&] {
         offer_->check();
         if (line_.is_hung_up()) throw Hangup("the reader has gone");
