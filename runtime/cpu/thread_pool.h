@@ -22,6 +22,19 @@ class CpuShare {
   int before_;
 };
 
+/// For its lifetime, this thread's jobs follow each other closely, so the threads stay awake for a
+/// moment after each.
+class CpuSeries {
+ public:
+  CpuSeries();
+  CpuSeries(const CpuSeries&) = delete;
+  CpuSeries& operator=(const CpuSeries&) = delete;
+  ~CpuSeries();
+
+ private:
+  bool before_;
+};
+
 /// Gives this thread's later work a few threads that are kept for the background, so that it never
 /// takes those of the program's own calls.
 void work_in_background();
