@@ -125,6 +125,19 @@ const StoredTensor& first_cut(const Catalog& catalog, std::size_t file, std::int
   return *found;
 }
 
+/// Where a chunk may be read to with no copy, if it is wanted once, as it is. `parts` are by read.
+char* place_of_whole_chunk(std::span<const Read> reads, std::span<const std::vector<BoxOp>> parts,
+                           std::int64_t bytes) {
+  const auto is_wanted = [](const std::vector<BoxOp>& some) { return !some.empty(); };
+  if (std::ranges::count_if(parts, is_wanted) != 1) return nullptr;
+  const auto found = std::ranges::find_if(parts, is_wanted);
+  const Read& read = reads[found - parts.begin()];
+  const BoxOp& copy = found->front();
+  const bool is_whole = is_one_run(*found) && copy.extent[0] * size_of(copy.to) == bytes;
+  return read.is_staged && !read.scales && is_whole ? read.to + copy.destinations[0].address.offset
+                                                    : nullptr;
+}
+
 }  // namespace
 
 std::vector<Read> plan_reads(const StoredTensor& tensor, const ShardFinder& finder,
@@ -179,7 +192,8 @@ void Reader::add_window(std::span<const Read> reads, Range window, char* to) {
   for (const Read& read : reads) {
     std::vector<BoxOp> parts;
     append_window(read.copy, CopyEnd::kDestination, window, parts);
-    for (BoxOp& part : parts) add({read.tensor, read.shard, std::move(part), to, read.scales});
+    for (BoxOp& part : parts)
+      add({read.tensor, read.shard, std::move(part), to, read.scales, /*is_staged=*/true});
   }
 }
 
@@ -191,6 +205,11 @@ void Reader::flush() {
   };
   std::sort(reads.begin(), reads.end(),
             [&](const Read& a, const Read& b) { return place(a) < place(b); });
+  // Few reads take smaller tasks, so that every thread has some.
+  std::int64_t total = 0;
+  for (const Read& read : reads) total += num_elements(read.copy.extent) * size_of(read.copy.from);
+  const std::int64_t share = total / 4 / num_cpu_threads();
+  const std::int64_t step = std::clamp(share / kChunkBytes * kChunkBytes, kChunkBytes, kTaskBytes);
   std::vector<Task> tasks;
   for (auto first = reads.begin(), last = first; first != reads.end(); first = last) {
     Range wanted = reach(first->copy, CopyEnd::kSource);
@@ -200,10 +219,10 @@ void Reader::flush() {
     }
     wanted = in_bytes(wanted, *first->tensor);
     const std::int64_t start = wanted.start / kChunkBytes * kChunkBytes;
-    for (std::int64_t at = start; at < wanted.stop; at += kTaskBytes) {
+    for (std::int64_t at = start; at < wanted.stop; at += step) {
       tasks.push_back({first->tensor,
                        first->shard,
-                       {at, std::min(at + kTaskBytes, wanted.stop)},
+                       {at, std::min(at + step, wanted.stop)},
                        {first, last},
                        at == start});
     }
@@ -267,7 +286,6 @@ void Reader::run(std::span<const Task> tasks) {
 
 std::int64_t Reader::run(const Task& task) const {
   thread_local const auto storage = allocate_pageable(kChunkBytes);
-  char* const buffer = storage.get();
   const StoredShard& shard = task.tensor->shards[task.shard];
   const std::int64_t shard_bytes = task.tensor->shard_bytes(task.shard);
   const File& file = files_.at(shard.file);
@@ -289,6 +307,8 @@ std::int64_t Reader::run(const Task& task) const {
     }
     if (!wanted) continue;
 
+    char* const staged = place_of_whole_chunk(task.reads, parts, chunk.size());
+    char* const buffer = staged != nullptr ? staged : storage.get();
     const std::int64_t start = elements.bytes.start + chunk.start;
     if (dense) {
       std::copy_n(dense.get() + chunk.start, chunk.size(), buffer);
@@ -308,7 +328,9 @@ std::int64_t Reader::run(const Task& task) const {
     const char* source = scaled ? dequantise(task.reads[0], units.start, buffer, parts) : buffer;
     for (std::size_t r = 0; r < parts.size(); ++r) {
       for (const BoxOp& part : parts[r]) done += num_elements(part.extent) * size_of(part.to);
-      if (!parts[r].empty()) copy_on_host(std::exchange(parts[r], {}), source, task.reads[r].to);
+      std::vector<BoxOp> copies = std::exchange(parts[r], {});
+      if (!copies.empty() && staged == nullptr)
+        copy_on_host(std::move(copies), source, task.reads[r].to);
     }
   }
   return done;

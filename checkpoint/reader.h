@@ -22,6 +22,7 @@ struct Read {
   char* to = nullptr;  ///< In host memory.
   /// If set, the codes are multiplied by them first. All reads of a tensor have the same.
   std::shared_ptr<const Scales> scales;
+  bool is_staged = false;  ///< Whether `to` is a buffer that is dropped if the read fails.
 };
 
 /// The reads that fill a portion, with `to` unset.
@@ -33,7 +34,7 @@ std::vector<Read> plan_reads(const StoredTensor& tensor, const ShardFinder& find
                              const Region& region, DType dtype);
 
 /// Reads parts of shards on several threads, in the order of the files. Each chunk is read once for
-/// all that want it, into the thread's own buffer, and is checked before any of it is passed on.
+/// all that want it, into a buffer of the library's, and is checked before any of it is passed on.
 /// Failures are CheckpointErrors that name the file and the tensor.
 class Reader {
  public:

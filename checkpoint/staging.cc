@@ -2,25 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "shardmesh/checkpoint/copies.h"
-#include "shardmesh/checkpoint/work.h"
 #include "shardmesh/core/fail.h"
-#include "shardmesh/runtime/pinned.h"
 
 namespace shardmesh::checkpoint {
-namespace {
-
-/// For a buffer that a GPU may still use, when waiting for it has failed.
-void never_free(std::shared_ptr<char> buffer) {
-  static std::mutex mutex;
-  static auto* const kept = new std::vector<std::shared_ptr<char>>;
-  const std::lock_guard lock(mutex);
-  kept->push_back(std::move(buffer));
-}
-
-}  // namespace
 
 Queues queues_for(std::string_view operation, std::span<const DTensor> tensors,
                   const Streams& streams, Access access) {
@@ -45,34 +31,16 @@ Queues queues_for(std::string_view operation, std::span<const DTensor> tensors,
   return queues;
 }
 
-Staging::~Staging() {
-  try {
-    wait();
-  } catch (...) {
-    never_free(std::move(buffer_));
-  }
-}
-
 char* Staging::reserve(std::int64_t bytes) {
   wait();
-  if (bytes <= capacity_) return buffer_.get();
-  buffer_.reset();
-  capacity_ = 0;
-  const auto size = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(bytes)));
-  if (queues_.gpus().empty()) {
-    buffer_ = allocate_pageable(size);
-  } else {
-    buffer_ = allocate_pinned(queues_.gpus()[0].first.ordinal, size);
-  }
-  capacity_ = size;
-  return buffer_.get();
+  return berth_.reserve(bytes);
 }
 
 void Staging::copy(std::vector<BoxOp> copies, const char* from, char* to, Memory memory) {
   if (!memory.is_gpu()) return copy_on_host(std::move(copies), from, to);
   Backend& gpu = backend(memory);
   const QueuePtr& queue = queues_[memory];
-  unsealed_ = true;
+  berth_.use(queue);
   if (is_one_run(copies)) {
     const BoxOp& run = copies[0];
     gpu.copy(to + run.destinations[0].address.offset, from + run.sources[0].address.offset,
@@ -85,16 +53,8 @@ void Staging::copy(std::vector<BoxOp> copies, const char* from, char* to, Memory
   programs_.back()->run(bases, queue);
 }
 
-void Staging::seal() {
-  if (!unsealed_) return;
-  queues_.mark();
-  for (const auto& gpu : queues_.gpus()) markers_.push_back(gpu.second->marker());
-  unsealed_ = false;
-}
-
 void Staging::wait() {
-  seal();
-  for (; !markers_.empty(); markers_.pop_back()) session_.wait(*markers_.back());
+  berth_.wait();
   programs_.clear();
 }
 

@@ -7,6 +7,7 @@
 
 #include "shardmesh/collectives/session.h"
 #include "shardmesh/device/dtensor.h"
+#include "shardmesh/device/exec/berth.h"
 #include "shardmesh/device/exec/queues.h"
 #include "shardmesh/runtime/buffer.h"
 
@@ -20,27 +21,21 @@ Queues queues_for(std::string_view operation, std::span<const DTensor> tensors,
 /// are GPUs among the queues, which must outlive it, as must the session.
 class Staging {
  public:
-  Staging(const Session& session, const Queues& queues) : session_(session), queues_(queues) {}
-  Staging(const Staging&) = delete;
-  Staging& operator=(const Staging&) = delete;
-  ~Staging();
+  Staging(const Session& session, const Queues& queues)
+      : queues_(queues), berth_(session, queues.any_gpu()) {}
 
   /// Waits for the copies so far, and returns room for at least `bytes`, with any content.
   char* reserve(std::int64_t bytes);
   /// Runs or queues copies between the buffer and a component in `memory`.
   void copy(std::vector<BoxOp> copies, const char* from, char* to, Memory memory);
   /// Notes that no more copies follow, so that `wait` need not wait for later work on the queues.
-  void seal();
+  void seal() { berth_.seal(); }
   void wait();
 
  private:
-  const Session& session_;
   const Queues& queues_;
-  std::shared_ptr<char> buffer_;
-  std::int64_t capacity_ = 0;
-  bool unsealed_ = false;
   std::vector<std::unique_ptr<Program>> programs_;
-  std::vector<std::unique_ptr<Marker>> markers_;
+  Berth berth_;
 };
 
 }  // namespace shardmesh::checkpoint

@@ -20,7 +20,7 @@ void transcribe(std::string_view operation, std::string_view label, const Catalo
   const std::vector<std::size_t> files = all_files(to);
   Progress progress(label, bytes_in_files(to, files), options);
   Reader reader(from, [&](std::int64_t /*bytes*/) { progress.advance(0); });
-  const auto buffer = allocate_pageable(kBatchBytes);
+  const auto buffer = allocate_pageable(kStagedBytes);
   const StoredTensor* current = nullptr;
   const StoredTensor* source = nullptr;
   std::optional<ShardFinder> finder;
@@ -45,6 +45,7 @@ void transcribe(std::string_view operation, std::string_view label, const Catalo
       reader.add_window(reads, window.bytes, place);
     }
     reader.flush();
+    return Arrival();
   };
   write_files(to, files, fetch, [&](std::int64_t bytes) { progress.advance(bytes); });
 }

@@ -3,27 +3,24 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
-#include <memory>
 #include <vector>
 
 #include "shardmesh/runtime/cpu/thread_pool.h"
+#include "shardmesh/runtime/host_blocks.h"
 
 /// How reading and writing are shared among threads.
 namespace shardmesh::checkpoint {
 
-/// What one thread reads or writes at a time; a multiple of kChunkBytes.
+/// The most that one thread reads at a time; a multiple of kChunkBytes.
 inline constexpr std::int64_t kTaskBytes = std::int64_t{4} << 20;
-/// What all threads do between two reports of progress, and the size of a staging buffer.
+/// The most that all threads do between two reports of progress.
 inline constexpr std::int64_t kBatchBytes = std::int64_t{64} << 20;
-/// Each window of a batch starts at a multiple of it in that buffer.
+/// The size of a staging buffer. Two take turns, and both fit in a server's cache.
+inline constexpr std::int64_t kStagedBytes = kBatchBytes / 2;
+/// Each window of a batch starts at a multiple of it in such a buffer.
 inline constexpr std::int64_t kWindowAlignment = 256;
 /// The most files that a reader or a writer has open.
 inline constexpr std::size_t kOpenFiles = 64;
-
-/// Not initialised, so the system gives it only the pages that get used.
-inline std::shared_ptr<char> allocate_pageable(std::int64_t bytes) {
-  return {static_cast<char*>(::operator new(bytes)), [](char* block) { ::operator delete(block); }};
-}
 
 /// Told, on the caller's thread, of the bytes done since it was last called. It may throw.
 using Advance = std::function<void(std::int64_t)>;

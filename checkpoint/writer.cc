@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "shardmesh/checkpoint/checksum.h"
 #include "shardmesh/checkpoint/error.h"
@@ -53,14 +54,20 @@ class GroupWriter {
   void write(std::span<const std::size_t> files, const std::vector<Share>& shares,
              std::vector<std::string>& created) {
     std::map<std::size_t, Header> headers = lay_out(shares);
+    std::vector<std::string> starts;
     for (const std::size_t number : files) {
       const File& file =
           files_.emplace(number, File::create(catalog_.path_of(number))).first->second;
       created.push_back(file.path());
-      write_start(file, headers[number], catalog_.files[number]);
+      starts.push_back(start_of(headers[number], catalog_.files[number]));
     }
+    // To reserve a file in memory is to find all its pages.
+    run_tasks(files.size(),
+              [&](std::size_t i) { files_.at(files[i]).reserve(catalog_.files[files[i]].bytes); });
+    for (std::size_t i = 0; i < files.size(); ++i) files_.at(files[i]).write(0, starts[i]);
     for (const Share& share : shares) write_share(share);
     flush();
+    write_fetched();
     run_tasks(files.size(), [&](std::size_t i) { files_.at(files[i]).sync(); });
   }
 
@@ -85,16 +92,15 @@ class GroupWriter {
     return headers;
   }
 
-  void write_start(const File& file, Header& header, StoredFile& listed) const {
+  std::string start_of(Header& header, StoredFile& listed) const {
     header.holds_shards = catalog_.format == Format::kShardmesh;
     header.metadata = catalog_.metadata;
-    const std::string start = write_header(header);
+    std::string start = write_header(header);
     listed.header_bytes = std::ssize(start);
     listed.header_checksum = crc32c(start);
     listed.bytes =
         listed.header_bytes + (header.entries.empty() ? 0 : header.entries.back().bytes.stop);
-    file.reserve(listed.bytes);
-    file.write(0, start);
+    return start;
   }
 
   // The shards advance together: threads then write to different files, and column shards that
@@ -106,8 +112,9 @@ class GroupWriter {
       tensor.shards[s].offset += catalog_.files[tensor.shards[s].file].header_bytes;
       sizes.push_back(tensor.shard_bytes(s));
     }
+    constexpr std::int64_t kWindowBytes = std::int64_t{1} << 20;
     const std::int64_t step = std::clamp(
-        kBatchBytes / std::ssize(sizes) / kChunkBytes * kChunkBytes, kChunkBytes, kTaskBytes);
+        kStagedBytes / std::ssize(sizes) / kChunkBytes * kChunkBytes, kChunkBytes, kWindowBytes);
     const std::int64_t longest = *std::max_element(sizes.begin(), sizes.end());
     for (std::int64_t at = 0; at < longest; at += step) {
       for (std::size_t i = 0; i < sizes.size(); ++i) {
@@ -118,19 +125,28 @@ class GroupWriter {
 
   void add(std::size_t tensor, std::size_t shard, Range bytes) {
     const std::int64_t room = round_up(bytes.size(), kWindowAlignment);
-    if (batch_bytes_ + room > kBatchBytes) flush();
+    if (batch_bytes_ + room > kStagedBytes) flush();
     batch_.push_back({tensor, shard, bytes, batch_bytes_});
     batch_bytes_ += room;
   }
 
   void flush() {
     if (batch_.empty()) return;
-    fetch_(batch_, batch_bytes_);
-    run_tasks(batch_.size(), [&](std::size_t w) { write_window(batch_[w]); });
+    Arrival arrival = fetch_(batch_, std::exchange(batch_bytes_, 0));
+    write_fetched();
+    fetched_.swap(batch_);
+    arrival_ = std::move(arrival);
+    if (!arrival_) return write_fetched();
+    if (!series_) series_.emplace();
+  }
+
+  void write_fetched() {
+    if (fetched_.empty()) return;
+    if (arrival_) arrival_();
+    run_tasks(fetched_.size(), [&](std::size_t w) { write_window(fetched_[w]); });
     std::int64_t done = 0;
-    for (const Window& window : batch_) done += window.bytes.size();
-    batch_.clear();
-    batch_bytes_ = 0;
+    for (const Window& window : fetched_) done += window.bytes.size();
+    fetched_.clear();
     advance_(done);
   }
 
@@ -156,6 +172,9 @@ class GroupWriter {
   std::map<std::size_t, File> files_;
   std::vector<Window> batch_;
   std::int64_t batch_bytes_ = 0;
+  std::vector<Window> fetched_;
+  Arrival arrival_;
+  std::optional<CpuSeries> series_;
 };
 
 }  // namespace

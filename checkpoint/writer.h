@@ -15,11 +15,14 @@ struct Window {
   std::size_t shard;
   Range bytes;
   std::int64_t place;          ///< Where it would go in a buffer for its whole batch; aligned.
-  const char* data = nullptr;  ///< In host memory, until the next batch is fetched.
+  const char* data = nullptr;  ///< In host memory.
 };
 
-/// Sets the data of a batch of windows, which would take `buffer_bytes`, at most kBatchBytes.
-using Fetch = std::function<void(std::span<Window> batch, std::int64_t buffer_bytes)>;
+/// Sets the data of a batch of windows, which would take `buffer_bytes`, at most kStagedBytes. It
+/// must stay until the next batch is fetched. If it is still on its way, the result waits for it,
+/// and it must stay for one batch more.
+using Arrival = std::function<void()>;
+using Fetch = std::function<Arrival(std::span<Window> batch, std::int64_t buffer_bytes)>;
 
 /// The data in the given files of a catalog, in bytes.
 std::int64_t bytes_in_files(const Catalog& catalog, const std::vector<std::size_t>& files);

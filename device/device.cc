@@ -9,6 +9,7 @@
 #include "shardmesh/device/tensor/whole.h"
 #include "shardmesh/device/worker.h"
 #include "shardmesh/runtime/buffer.h"
+#include "shardmesh/runtime/host_blocks.h"
 
 namespace shardmesh {
 namespace {
@@ -169,6 +170,7 @@ void Device::empty_cache() {
   engine_->plans().clear();
   Buffer::collect(/*wait=*/true);
   engine_->resources()->built_in->empty_cache();
+  free_idle_pinned();
 }
 
 }  // namespace shardmesh

@@ -110,15 +110,16 @@ void Loader::finish() {
 // The components advance together, so that those cut from the same rows share their reads.
 void Loader::add_uploads(std::vector<Upload> uploads) {
   if (uploads.empty()) return;
+  if (!series_) series_.emplace();
   std::vector<std::shared_ptr<const Upload>> left;
   left.reserve(uploads.size());
   for (Upload& upload : uploads) left.push_back(std::make_shared<const Upload>(std::move(upload)));
   const std::int64_t step =
-      std::max(kBatchBytes / std::ssize(left) / kChunkBytes, std::int64_t{1}) * kChunkBytes;
+      std::max(kStagedBytes / std::ssize(left) / kChunkBytes, std::int64_t{1}) * kChunkBytes;
   for (std::int64_t at = 0; !left.empty(); at += step) {
     for (const auto& upload : left) {
       const Range window{at, std::min(at + step, upload->bytes())};
-      if (batch_bytes_ + window.size() > kBatchBytes) flush();
+      if (batch_bytes_ + window.size() > kStagedBytes) flush();
       batch_.push_back({upload, window, batch_bytes_});
       batch_bytes_ += round_up(window.size(), kWindowAlignment);
     }

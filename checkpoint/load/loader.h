@@ -53,6 +53,7 @@ class Loader {
 
   const Advance& advance_;
   Reader reader_;
+  std::optional<CpuSeries> series_;  // Once there are uploads.
   std::array<Staging, 2> staging_;
   std::size_t turn_ = 0;
   std::vector<Part> batch_;

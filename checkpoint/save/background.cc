@@ -12,7 +12,7 @@
 #include "shardmesh/collectives/program_order.h"
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/per_process.h"
-#include "shardmesh/runtime/pinned.h"
+#include "shardmesh/runtime/host_blocks.h"
 #include "shardmesh/runtime/profiler.h"
 
 namespace shardmesh {
@@ -153,6 +153,7 @@ class Snapshot {
         const Window& shard = *std::ranges::lower_bound(shards_, key(window), {}, key);
         window.data = memory_ + shard.place + window.bytes.start;
       }
+      return Arrival();
     };
     saving_.write(fetch, {.progress_bar = false});
   }

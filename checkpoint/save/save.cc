@@ -16,7 +16,7 @@ void save_state(const std::string& directory, const State& state, const Checkpoi
   const auto fetch = [&](std::span<Window> batch, std::int64_t buffer_bytes) {
     for (Window& window : batch)
       window.data = saving.source().fetch(saving.want(window), window.place, buffer_bytes);
-    saving.source().wait();
+    return saving.source().end_batch();
   };
   saving.write(fetch, options);
 }

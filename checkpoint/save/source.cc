@@ -1,6 +1,7 @@
 #include "shardmesh/checkpoint/save/source.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "shardmesh/core/fail.h"
 
@@ -10,7 +11,7 @@ Source::Source(std::string_view operation, std::vector<DTensor> tensors, const S
     : operation_(operation),
       tensors_(std::move(tensors)),
       queues_(queues_for(operation, tensors_, streams, Access::kRead)),
-      staging_(*session_, queues_) {}
+      staging_{Staging(*session_, queues_), Staging(*session_, queues_)} {}
 
 std::pair<Tensor, std::vector<BoxOp>> Source::plan(const Want& want) const {
   const DTensor& tensor = tensors_[want.tensor];
@@ -34,28 +35,34 @@ const char* Source::fetch(const Want& want, std::int64_t place, std::int64_t buf
   const char* from = static_cast<const char*>(component.data());
   if (!component.memory().is_gpu() && is_one_run(parts))
     return from + parts[0].sources[0].address.offset;
-  if (buffer_ == nullptr) buffer_ = staging_.reserve(buffer_bytes);
-  staging_.copy(std::move(parts), from, buffer_ + place, component.memory());
+  if (buffer_ == nullptr) buffer_ = staging_[turn_].reserve(buffer_bytes);
+  staging_[turn_].copy(std::move(parts), from, buffer_ + place, component.memory());
   return buffer_ + place;
+}
+
+Arrival Source::end_batch() {
+  buffer_ = nullptr;
+  if (!gpu()) return {};
+  Staging& staging = staging_[std::exchange(turn_, 1 - turn_)];
+  staging.seal();
+  return [&staging] { staging.wait(); };
 }
 
 void Source::copy(const Want& want, char* to) {
   auto [component, parts] = plan(want);
-  staging_.copy(std::move(parts), static_cast<const char*>(component.data()), to,
-                component.memory());
+  staging_[turn_].copy(std::move(parts), static_cast<const char*>(component.data()), to,
+                       component.memory());
 }
 
 void Source::wait() {
   buffer_ = nullptr;
-  staging_.wait();
+  staging_[turn_].wait();
 }
 
 void Source::await_streams() const {
   for (const auto& gpu : queues_.gpus()) session_->wait(*gpu.second->marker());
 }
 
-std::optional<int> Source::gpu() const {
-  return queues_.gpus().empty() ? std::nullopt : std::optional(queues_.gpus()[0].first.ordinal);
-}
+std::optional<int> Source::gpu() const { return queues_.any_gpu(); }
 
 }  // namespace shardmesh::checkpoint

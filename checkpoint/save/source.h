@@ -1,12 +1,13 @@
 #pragma once
 
-#include <functional>
+#include <array>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "shardmesh/checkpoint/copies.h"
 #include "shardmesh/checkpoint/staging.h"
+#include "shardmesh/checkpoint/writer.h"
 
 namespace shardmesh::checkpoint {
 
@@ -24,12 +25,14 @@ class Source {
   Source(std::string_view operation, std::vector<DTensor> tensors, const Streams& streams);
 
   /// Returns where they are: in the component, if it is dense and on the host, and else at `place`
-  /// in a buffer of `buffer_bytes`. They are there after `wait`, and until the next `fetch`.
+  /// in a buffer of `buffer_bytes`.
   const char* fetch(const Want& want, std::int64_t place, std::int64_t buffer_bytes);
+  /// Call after a batch's fetches. They then last as a `Fetch` must have them.
+  Arrival end_batch();
   /// Copies them to `to`, which is pinned if there is a `gpu`. They are there after `wait`.
   void copy(const Want& want, char* to);
   /// Lets `wait` ignore later work on the streams.
-  void seal() { staging_.seal(); }
+  void seal() { staging_[turn_].seal(); }
   void wait();
   /// Waits for the work that was on the streams at the start, too.
   void await_streams() const;
@@ -44,7 +47,8 @@ class Source {
   std::string operation_;
   std::vector<DTensor> tensors_;
   Queues queues_;
-  Staging staging_;
+  std::array<Staging, 2> staging_;
+  std::size_t turn_ = 0;
   char* buffer_ = nullptr;
 };
 

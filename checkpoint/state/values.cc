@@ -222,6 +222,7 @@ void write_values(Catalog& catalog, std::size_t number, std::string_view generat
       StoredTensor::whole(std::string(kValuesName), DType::kUInt8, {std::ssize(bytes)}, {})};
   const auto fetch = [&](std::span<Window> batch, std::int64_t /*buffer_bytes*/) {
     for (Window& window : batch) window.data = bytes.data() + window.bytes.start;
+    return Arrival();
   };
   write_files(own, {0}, fetch, [](std::int64_t /*bytes*/) {});
   own.tensors[0].shards[0].file = catalog.files.size();

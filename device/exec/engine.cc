@@ -6,7 +6,7 @@
 #include "shardmesh/core/fail.h"
 #include "shardmesh/device/exec/borrowed.h"
 #include "shardmesh/device/exec/bound_conversion.h"
-#include "shardmesh/device/exec/own_gpus.h"
+#include "shardmesh/device/exec/own_pools.h"
 #include "shardmesh/device/exec/run.h"
 #include "shardmesh/runtime/buffer.h"
 

@@ -3,19 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "shardmesh/device/exec/ferry.h"
 #include "shardmesh/runtime/buffer.h"
 
 namespace shardmesh {
-namespace {
-
-/// A copy to or from pageable host memory blocks until its stream gets there, past any deadline.
-/// So the work before it is waited for first.
-void drain(const RunContext& context, const Queues& queues) {
-  queues.mark();
-  for (const auto& gpu : queues.gpus()) context.session.wait(*gpu.second->marker());
-}
-
-}  // namespace
 
 void Exchange::add(const Session& session, const Arrangement& arrangement, std::size_t index,
                    const Rank& rank, Stage& stage) {
@@ -85,16 +76,16 @@ void Exchange::run_collective(const RunContext& context, const Queues& queues) c
 }
 
 void Exchange::run_across_bus(const RunContext& context, const Queues& queues) const {
-  drain(context, queues);
+  std::vector<BusCopy> copies;
   for (std::size_t i = 0; i < across_bus_.sends.size(); ++i) {
     const End& from = across_bus_.sends[i];
     const End& to = across_bus_.receives[i];
-    const Memory gpu = from.memory.is_gpu() ? from.memory : to.memory;
-    backend(gpu).copy(context.binding.pointer(to.index, to.message.address),
+    const bool up = to.memory.is_gpu();
+    copies.push_back({context.binding.pointer(to.index, to.message.address),
                       context.binding.pointer(from.index, from.message.address), to.message.bytes,
-                      queues[gpu]);
+                      up ? Bound::kForGpu : Bound::kForHost, up ? to.memory : from.memory});
   }
-  drain(context, queues);
+  copy_across_bus(context.session, copies, queues);
 }
 
 void Exchange::run_between_gpus(const RunContext& context, const Queues& queues) const {
@@ -145,14 +136,13 @@ void Exchange::run_remote(const Ends& ends, Memory carrier, const RunContext& co
   };
   Communicator::Call& call = *context.call;
   const auto copy = [&](const Detours& detours, bool out) {
-    if (detours.empty()) return;
-    const Memory gpu = Memory::gpu(call.links().gpu());
-    drain(context, queues);
+    std::vector<BusCopy> copies;
     for (const auto& [home, offset] : detours) {
-      backend(gpu).copy(out ? stop + offset : home.first, out ? home.first : stop + offset,
-                        home.second, queues[gpu]);
+      copies.push_back({out ? stop + offset : home.first, out ? home.first : stop + offset,
+                        home.second, out == carrier.is_gpu() ? Bound::kForGpu : Bound::kForHost,
+                        Memory::gpu(call.links().gpu())});
     }
-    drain(context, queues);
+    copy_across_bus(context.session, copies, queues);
   };
 
   const std::vector<Wire> sends = wires(ends.sends, outward);

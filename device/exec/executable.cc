@@ -9,7 +9,7 @@
 #include "shardmesh/core/hash.h"
 #include "shardmesh/device/exec/crew.h"
 #include "shardmesh/device/exec/moves.h"
-#include "shardmesh/device/exec/own_gpus.h"
+#include "shardmesh/device/exec/own_pools.h"
 #include "shardmesh/plan/pooling.h"
 
 namespace shardmesh {
@@ -51,6 +51,8 @@ Executable::Executable(std::shared_ptr<const Session> session, std::string name,
   find_members(asked, moves);
   std::optional<Pool> own_pool;
   if (options.pools_own_gpus) own_pool = pool_own_gpus(*session_, asked, components_, arrangement_);
+  if (!own_pool)
+    own_pool = pool_across_bus(*session_, asked, bytes_written_, components_, arrangement_);
   std::optional<Plan> suited;
   if (!arrangement_.pools.empty() || (asked.native() && !arrangement_.has_collectives)) {
     PlanOptions plain = options.plan;
@@ -58,7 +60,8 @@ Executable::Executable(std::shared_ptr<const Session> session, std::string name,
     suited.emplace(in_pools(moves, arrangement_.pools), plain, name_);
   }
   const Plan& plan = suited ? *suited : asked;
-  trace_ = Trace(*session_, name_, asked, plan, arrangement_);
+  trace_ = Trace(*session_, name_, asked, own_pool && !own_pool->on_host.empty() ? asked : plan,
+                 arrangement_);
 
   or_fail([&] {
     if (!arrangement_.crew.empty()) crew_ = std::make_unique<Crew>(*this, asked, plan);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -18,6 +19,10 @@ class Queues {
   /// Null for the host.
   const QueuePtr& operator[](Memory memory) const;
   const std::vector<std::pair<Memory, QueuePtr>>& gpus() const { return gpus_; }
+  /// The number of one of them, if there is any.
+  std::optional<int> any_gpu() const {
+    return gpus_.empty() ? std::nullopt : std::optional(gpus_[0].first.ordinal);
+  }
   bool capturing() const;
 
   /// Queues of the library's own that start after the work queued here so far.

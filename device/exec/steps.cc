@@ -113,6 +113,7 @@ std::int64_t Steps::program_bytes() const {
   for (const Step& step : steps_) {
     for (const Launch& launch : step.launches)
       bytes += launch.program ? launch.program->host_bytes() : 0;
+    for (const Ferry& ferry : step.ferries) bytes += ferry.host_bytes();
   }
   return bytes;
 }
@@ -123,6 +124,7 @@ void Steps::add_launches(Step& step, std::size_t rank, std::vector<BoxOp> ops, c
     if (!ops.empty()) step.launches.push_back({rank, ranks_[rank].memory, std::move(ops)});
     return;
   }
+  if (!pool->on_host.empty()) return add_crossing(step, std::move(ops), *pool);
   const auto add = [&](Memory memory, std::vector<BoxOp> own) {
     for (Pass& pass : cut_into_passes(std::move(own), pool->windows)) {
       Launch& launch = step.launches.emplace_back(Launch{rank, memory, std::move(pass.ops)});
@@ -136,6 +138,26 @@ void Steps::add_launches(Step& step, std::size_t rank, std::vector<BoxOp> ops, c
   for (const auto& [gpu, memory] : pool->gpus) add(memory, share_out(ops, pool->gpu_of_base, gpu));
 }
 
+void Steps::add_crossing(Step& step, std::vector<BoxOp> ops, const Pool& pool) {
+  std::map<std::pair<bool, bool>, std::vector<BoxOp>> by_ends;  // Whether each is on the host.
+  for (BoxOp& op : ops) {
+    const bool to_host = pool.on_host[op.destinations[0].address.base];
+    const bool from_host = op.sources.empty() ? to_host : pool.on_host[op.sources[0].address.base];
+    by_ends[{from_host, to_host}].push_back(std::move(op));
+  }
+  LocalRank& gpu = ranks_[0];
+  for (auto& [ends, some] : by_ends) {
+    if (ends.first == ends.second) {
+      step.launches.push_back({0, ends.first ? Memory::host() : gpu.memory, std::move(some)});
+      continue;
+    }
+    const Ferry& ferry =
+        step.ferries.emplace_back(std::move(some), ends.first ? Bound::kForGpu : Bound::kForHost,
+                                  gpu.memory, pool.max_scratch);
+    gpu.scratch_bytes = std::max(gpu.scratch_bytes, ferry.scratch_bytes());
+  }
+}
+
 void Steps::compile(Binding& binding, Pointers pointers) {
   for (Step& step : steps_) {
     for (Launch& launch : step.launches) {
@@ -143,6 +165,7 @@ void Steps::compile(Binding& binding, Pointers pointers) {
           backend(launch.memory)
               .compile(std::move(launch.ops), binding.bases_for(launch.rank), pointers);
     }
+    for (Ferry& ferry : step.ferries) ferry.compile(binding.bases_for(0), pointers);
   }
 }
 
@@ -222,6 +245,13 @@ void Steps::run_step(const Step& step, const RunContext& context, const Queues& 
     counters.count(&DeviceStats::bytes_sent, step.flow.bytes_sent());
     // The host's rank comes first.
     step.flow.run(context.call->neighbours(), context.binding.bases_for(0), launch_all);
+  }
+  for (const Ferry& ferry : step.ferries) {
+    counters.count(&DeviceStats::exchanges);
+    counters.count(&DeviceStats::launches, ferry.num_launches());
+    counters.count(&DeviceStats::messages_sent, ferry.num_copies());
+    counters.count(&DeviceStats::bytes_sent, ferry.bytes_carried());
+    ferry.run(context.session, context.binding.bases_for(0), queues);
   }
   if (!step.exchange.empty()) step.exchange.run(context, queues);
   first = first && step.exchange.empty();

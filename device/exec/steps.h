@@ -8,6 +8,7 @@
 
 #include "shardmesh/collectives/direct/flow.h"
 #include "shardmesh/device/exec/exchange.h"
+#include "shardmesh/device/exec/ferry.h"
 #include "shardmesh/plan/passes.h"
 
 namespace shardmesh {
@@ -20,6 +21,9 @@ struct Pool {
   std::vector<std::int32_t> gpu_of_base;  ///< Empty if the pool is on one GPU.
   std::int32_t first_foreign_base = INT32_MAX;
   Windows windows;
+  /// By base, if the pool is this process's host memory and one of its GPUs; else empty.
+  std::vector<bool> on_host;
+  std::int64_t max_scratch = 0;  ///< For the ferries between those two.
 };
 
 /// What a launch on other processes' memory waits for, and tells them.
@@ -33,8 +37,8 @@ class Gate {
   virtual void after(std::span<const std::int32_t> owners, const QueuePtr& queue) = 0;
 };
 
-/// This process's schedules, as launches, flows and exchanges in order. Once it is compiled,
-/// threads may share it.
+/// This process's schedules, as launches, ferries, flows and exchanges in order. Once it is
+/// compiled, threads may share it.
 ///
 /// Slight rounds are made afresh in each run, a few at a time. Then the session, the arrangement
 /// and what the views point to must outlive it.
@@ -74,6 +78,7 @@ class Steps {
   struct Step {
     int lane;
     std::vector<Launch> launches;
+    std::vector<Ferry> ferries;  // Of the only rank.
     direct::Flow flow;
     Exchange exchange;
   };
@@ -88,6 +93,7 @@ class Steps {
   void finish(Draft draft);
   void run_script(const RunContext& context, const Queues& queues, Gate* gate) const;
   void add_launches(Step& step, std::size_t rank, std::vector<BoxOp> ops, const Pool* pool);
+  void add_crossing(Step& step, std::vector<BoxOp> ops, const Pool& pool);
   void run_step(const Step& step, const RunContext& context, const Queues& queues, Gate* gate,
                 bool& first) const;
 

@@ -2,7 +2,7 @@
 
 #include "shardmesh/core/error.h"
 #include "shardmesh/runtime/gpu.h"
-#include "shardmesh/runtime/pinned.h"
+#include "shardmesh/runtime/host_blocks.h"
 #include "shardmesh/runtime/sharing.h"
 
 namespace shardmesh {
@@ -32,5 +32,7 @@ std::unique_ptr<Backend> make_gpu_backend(int /*ordinal*/) {
 std::shared_ptr<char> allocate_pinned(int /*ordinal*/, std::int64_t /*bytes*/) {
   throw Unavailable(gpu_support().problem);
 }
+
+bool is_pinned(int /*ordinal*/, const char* /*start*/, std::int64_t /*bytes*/) { return false; }
 
 }  // namespace shardmesh

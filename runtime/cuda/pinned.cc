@@ -1,4 +1,4 @@
-#include "shardmesh/runtime/pinned.h"
+#include "shardmesh/runtime/host_blocks.h"
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/text.h"
@@ -23,6 +23,16 @@ std::shared_ptr<char> allocate_pinned(int ordinal, std::int64_t bytes) {
             const cuda::OutsideCapture relaxed;
             cudaFreeHost(pinned);
           }};
+}
+
+bool is_pinned(int ordinal, const char* start, std::int64_t bytes) {
+  const cuda::DeviceScope scope(ordinal);
+  const auto is_locked = [](const char* byte) {
+    cudaPointerAttributes attributes{};
+    cuda::check(cudaPointerGetAttributes(&attributes, byte), "cudaPointerGetAttributes");
+    return attributes.type == cudaMemoryTypeHost;
+  };
+  return is_locked(start) && is_locked(start + bytes - 1);
 }
 
 }  // namespace shardmesh

@@ -152,7 +152,7 @@ def test_a_failure_of_any_call_is_reported_and_loses_nothing(tmp_path, way):
     # The files, the index and their names are synced before the rename, and that before the
     # earlier files go. Only so does a loss of power do no more harm than a kill.
     values, files = ("", 3) if way == "save" else ("awws", 4)
-    assert trace == "aw" * 3 + "w" * 9 + "s" * 3 + values + "ws" + "s" + "r" + "s" + "u" * files
+    assert trace == "a" * 3 + "w" * 12 + "s" * 3 + values + "ws" + "s" + "r" + "s" + "u" * files
     name = "save_async" if way == "async" else "save"
     for call, (version, error) in enumerate(outcomes):
         assert version == (1 if call <= trace.index("r") else 2)

@@ -18,4 +18,9 @@ bool may_pool_own_gpus(const Session& session, std::span<const Request> requests
 std::optional<Pool> pool_own_gpus(const Session& session, const Plan& plan,
                                   const ComponentIndex& components, Arrangement& arrangement);
 
+/// Likewise for this process's host memory and one of its GPUs, if those are all the plan's ranks,
+/// and the `bytes` that it writes are worth a Ferry.
+std::optional<Pool> pool_across_bus(const Session& session, const Plan& plan, std::int64_t bytes,
+                                    const ComponentIndex& components, Arrangement& arrangement);
+
 }  // namespace shardmesh

@@ -1,4 +1,4 @@
-#include "shardmesh/device/exec/own_gpus.h"
+#include "shardmesh/device/exec/own_pools.h"
 
 #include <algorithm>
 #include <mutex>
@@ -69,6 +69,22 @@ std::optional<Pool> pool_own_gpus(const Session& session, const Plan& plan,
   pool.gpu_of_base.resize(components.num_bases());
   for (const ComponentIndex::Entry& entry : components.entries())
     pool.gpu_of_base[entry.base] = entry.unit;
+  return pool;
+}
+
+std::optional<Pool> pool_across_bus(const Session& session, const Plan& plan, std::int64_t bytes,
+                                    const ComponentIndex& components, Arrangement& arrangement) {
+  const std::vector<Rank>& ranks = plan.ranks();
+  const auto is_own = [&](const Rank& rank) { return rank.process == session.self(); };
+  if (ranks.size() != 2 || ranks[0].kind == ranks[1].kind || !std::ranges::all_of(ranks, is_own) ||
+      std::min(bytes, plan.rounds().cap()) < Ferry::kLeastBytes) {
+    return std::nullopt;
+  }
+  Pool pool{.rank = ranks[1], .max_scratch = plan.rounds().cap()};
+  for (const Rank& rank : ranks) arrangement.pools[rank] = pool.rank;
+  pool.on_host.resize(components.num_bases());
+  for (const ComponentIndex::Entry& entry : components.entries())
+    pool.on_host[entry.base] = !entry.form->memory.is_gpu();
   return pool;
 }
 
