@@ -1,5 +1,5 @@
 target_sources(shardmesh PRIVATE cpu/cpu_backend.cc cpu/rows.cc cpu/thread_pool.cc
-  cuda/box_draft.cc cuda/box_table.cc cuda/box_weave.cc)
+  cuda/box_draft.cc cuda/box_strips.cc cuda/box_table.cc cuda/box_weave.cc)
 set_source_files_properties(cpu/rows.cc TARGET_DIRECTORY shardmesh PROPERTIES COMPILE_OPTIONS
   "$<$<NOT:$<CONFIG:Debug>>:-O3>")
 

@@ -73,9 +73,10 @@ Draft shifted_draft(BoxOp op) {
   if (op.extent.end()[-2] * row < tile / 4) {
     make_rows(op, std::max_element(op.extent.begin(), op.extent.end() - 1) - op.extent.begin());
   }
-  // Whole rows where several fit; longer ones are cut so that a few fill a tile.
+  // Whole rows where several fit; longer ones are cut so that a few fill a tile. Each cut makes two
+  // ragged ends, so the longest take a tile each.
   const std::int64_t num_rows = op.extent.end()[-2];
-  const std::int64_t widest = tile / std::min<std::int64_t>(num_rows, 4);
+  const std::int64_t widest = tile / std::min<std::int64_t>(num_rows, row > 2 * tile ? 1 : 4);
   const std::int64_t width = std::min(row, round_up(even_step(row, widest), 8 * kVector));
   const std::int64_t pitch = image_pitch(width * read, row_stride(op.sources[0]));
   const std::int64_t cast_pitch = image_pitch(width * written, row_stride(op.destinations[0]));
@@ -112,7 +113,8 @@ Draft transposed_draft(BoxOp op, std::size_t dim) {
                      add_image(sides[1], sides[0] * written, row_stride(draft.op.destinations[0])));
     return draft.shared_bytes <= kSharedBytes;
   };
-  // Doubles the shorter rows while there is room. Powers of two keep their alignment.
+  // Doubles a side while there is room, and favours the source's rows, which are prefetched. Powers
+  // of two keep their alignment.
   std::array<std::int64_t, 2> sides = {1, 1};
   const auto grow = [&](std::size_t d) {
     std::array<std::int64_t, 2> next = sides;
@@ -121,7 +123,7 @@ Draft transposed_draft(BoxOp op, std::size_t dim) {
     sides = next;
     return true;
   };
-  while (grow(sides[0] * written > sides[1] * read ? 1 : 0) || grow(0) || grow(1)) {
+  while (grow(4 * sides[0] * written > sides[1] * read ? 1 : 0) || grow(0) || grow(1)) {
   }
   lay_out(sides);
   draft.cut(0, sides[0]);

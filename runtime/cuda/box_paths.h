@@ -172,14 +172,40 @@ SHARDMESH_INLINE void narrow_floats(Block block, const Work& work) {
   });
 }
 
-SHARDMESH_INLINE Work work_of(const Launch& launch, std::uint32_t tile_index) {
-  const auto tile = load<Tile>(reinterpret_cast<const char*>(launch.tiles + tile_index));
-  return {launch, launch.jobs[tile.job], launch.views + tile.first_view, tile.first_item,
-          tile.first_item + tile.num_items};
+/// A thread keeps to one column while it goes down the rows. Its neighbours take the next few rows,
+/// so a warp meets whole sectors both where the rows are joined and where they are wide.
+template <class Block>
+SHARDMESH_INLINE void move_woven_vectors(Block block, const Work& work) {
+  const Place place(work);
+  const std::uint32_t count = place.length(0);
+  const std::uint32_t width = work.job.num_columns;
+  const std::uint32_t step = small_quotient(kMostVectorColumns, width) * kWovenRowsAtOnce;
+  block.each([&](std::uint32_t thread) {
+    const std::uint32_t team = thread / kWovenRowsAtOnce;
+    const std::uint32_t sharer = small_quotient(team, width);
+    const std::uint32_t row = sharer * kWovenRowsAtOnce + thread % kWovenRowsAtOnce;
+    if (row >= step) return;
+    const auto column = load<Column>(reinterpret_cast<const char*>(
+        work.launch.columns + work.job.first_column + (team - sharer * width)));
+    const Rows from = place.rows(work.views[column.source], 0, 0);
+    const Rows to = place.rows(work.views[column.destination], 0, 0);
+    const auto at = [&](const Rows& rows, std::uint32_t byte, std::uint32_t k) {
+      return rows.first + static_cast<std::int32_t>(byte + (row + k * step) * rows.global_pitch);
+    };
+    Vector values[kVectorsAtOnce];
+    SHARDMESH_UNROLL
+    for (std::uint32_t k = 0; k < kVectorsAtOnce; ++k)
+      values[k] = load<Vector>(at(from, column.from, k), row + k * step < count);
+    SHARDMESH_UNROLL
+    for (std::uint32_t k = 0; k < kVectorsAtOnce; ++k) {
+      if (row + k * step < count) store(at(to, column.to, k), values[k]);
+    }
+  });
 }
 
 template <class Block>
 SHARDMESH_INLINE void run_tile(Block block, const Work& work, char* shared) {
+  if (work.first_item >= work.end_item) return;
   const Path path = work.job.path;
   if (path == Path::kSummed) {
     return visit_summed(work.job.from, [&](auto from) { sum<decltype(from)>(block, work); });
@@ -188,14 +214,14 @@ SHARDMESH_INLINE void run_tile(Block block, const Work& work, char* shared) {
     if (work.job.to == DType::kBFloat16) return narrow_floats<BFloat16>(block, work);
     return narrow_floats<Float16>(block, work);
   }
+  if (path == Path::kWovenVectors) return move_woven_vectors(block, work);
   if (path == Path::kCompute) return compute_any(block, work);
   if (work.job.from != work.job.to) return move_cast(block, work, shared);
   if (path == Path::kShifted) return move_shifted(block, work, shared);
   const auto sized = [&](auto unit) {
     using T = decltype(unit);
     if (path == Path::kUnits) return move_units<sizeof(T)>(block, work);
-    if (path == Path::kWoven) return move_woven<T>(block, work, shared);
-    if constexpr (sizeof(T) < 16) move_transposed<T>(block, work, shared);
+    move_rearranged<T>(block, work, shared);
   };
   // clang-format off
   switch (work.job.unit) {

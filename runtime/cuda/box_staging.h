@@ -39,6 +39,37 @@ struct Place {
   }
 };
 
+/// The bytes of one element of a cast.
+SHARDMESH_INLINE std::uint32_t float_bytes(DType dtype) {
+  std::uint32_t bytes = 0;
+  visit_float(dtype, [&](auto type) { bytes = sizeof(type); });
+  return bytes;
+}
+
+/// Two images for each block leave too few bytes in flight to fill an H200's bus. So while a block
+/// waits for its own source, it has the cache fetch that of a later block.
+SHARDMESH_INLINE void prefetch_later_turn([[maybe_unused]] const Launch& launch,
+                                          [[maybe_unused]] std::uint32_t thread) {
+#if __CUDA_ARCH__ >= 900
+  // Far enough to hide the memory, and near enough that the cache still has the lines.
+  constexpr std::uint32_t kBlocksAhead = 448;
+  const Work work = work_of(launch, blockIdx.x + kBlocksAhead);
+  if (work.first_item >= work.end_item || work.job.path != Path::kTransposed) return;
+  const Place place(work);
+  const std::uint32_t element = small_quotient(work.source(0).image.width, work.job.steps[1]);
+  const Rows rows = place.rows(work.source(0), place.length(0), place.length(1) * element);
+  // The lanes of a warp take turns at this, so the rows go to the warps first.
+  constexpr std::uint32_t kWarps = kThreads / 32;
+  SHARDMESH_NO_UNROLL
+  for (std::uint32_t row = thread % 32 * kWarps + thread / 32; row < rows.count; row += kThreads) {
+    const char* const start = rows.first + static_cast<std::int32_t>(row * rows.global_pitch);
+    const std::uint32_t skew = misalignment(start);
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start - skew),
+                 "r"((skew + rows.width + 15) & ~15U));
+  }
+#endif
+}
+
 /// Evenly spaced places in shared memory.
 struct Line {
   std::uint32_t at;
@@ -90,9 +121,10 @@ SHARDMESH_INLINE void cast_line(const Job& job, char* shared, Line to, Line from
 
 /// Fetches the only source of a job, and waits for the whole block.
 template <class Block>
-SHARDMESH_INLINE void fetch_all(Block block, const Rows& source, char* shared) {
+SHARDMESH_INLINE void fetch_all(Block block, const Work& work, const Rows& source, char* shared) {
   block.each([&](std::uint32_t thread) {
     Rows(source).fetch({thread, kBlockBits}, shared);
+    if (work.job.path == Path::kTransposed) prefetch_later_turn(work.launch, thread);
     await_fetches();
   });
   block.sync();
@@ -115,7 +147,7 @@ template <class Block>
 SHARDMESH_INLINE void move_shifted(Block block, const Work& work, char* shared) {
   const Place place(work);
   const Rows source = place.rows(work.source(0), place.length(1), place.length(0));
-  fetch_all(block, source, shared);
+  fetch_all(block, work, source, shared);
   flush_all(block, place, source, shared);
 }
 
@@ -130,7 +162,7 @@ SHARDMESH_INLINE void move_elements(Block block, const Work& work, char* shared,
   const Rows source =
       place.rows(work.source(0), turns ? across : down, (turns ? down : across) * read);
   const Rows image = place.rows(work.destination(0), down, across * written);
-  fetch_all(block, source, shared);
+  fetch_all(block, work, source, shared);
   block.each([&](std::uint32_t thread) {
     // In a turn, a warp takes 8 rows of the source and 4 of the image, which lie in different
     // banks.
@@ -148,28 +180,9 @@ SHARDMESH_INLINE void move_elements(Block block, const Work& work, char* shared,
   flush_all(block, place, image, shared);
 }
 
-template <class T, class Block>
-SHARDMESH_INLINE void move_transposed(Block block, const Work& work, char* shared) {
-  move_elements(
-      block, work, shared, true, sizeof(T), sizeof(T),
-      [&](Line to, Line from, std::uint32_t count) { copy_line<T>(shared, to, from, count); });
-}
-
-template <class Block>
-SHARDMESH_INLINE void move_cast(Block block, const Work& work, char* shared) {
-  const auto size = [](DType dtype) {
-    std::uint32_t bytes = 0;
-    visit_float(dtype, [&](auto type) { bytes = sizeof(type); });
-    return bytes;
-  };
-  const Job& job = work.job;
-  move_elements(
-      block, work, shared, job.path == Path::kTransposed, size(job.from), size(job.to),
-      [&](Line to, Line from, std::uint32_t count) { cast_line(job, shared, to, from, count); });
-}
-
-template <class T, class Block>
-SHARDMESH_INLINE void move_woven(Block block, const Work& work, char* shared) {
+/// `move_line` moves one column of some rows.
+template <class Block, class MoveLine>
+SHARDMESH_INLINE void move_woven(Block block, const Work& work, char* shared, MoveLine move_line) {
   const Place place(work);
   const std::uint32_t count = place.length(0);
   const auto rows = [&](const View& view) { return place.rows(view, count, view.image.width); };
@@ -213,8 +226,8 @@ SHARDMESH_INLINE void move_woven(Block block, const Work& work, char* shared) {
         const auto column = bits_as<Column>(batch[k]);
         const Spot from = spot(column.source);
         const Spot to = spot(column.destination);
-        copy_line<T>(shared, {to.image + column.to + row * to.pitch, sharers * to.pitch},
-                     {from.image + column.from + row * from.pitch, sharers * from.pitch}, turns);
+        move_line(Line{to.image + column.to + row * to.pitch, sharers * to.pitch},
+                  Line{from.image + column.from + row * from.pitch, sharers * from.pitch}, turns);
       }
     }
   });
@@ -226,6 +239,28 @@ SHARDMESH_INLINE void move_woven(Block block, const Work& work, char* shared) {
       destination.flush(team, shared);
     });
   });
+}
+
+/// Copies a woven or a transposed tile in units of `T`.
+template <class T, class Block>
+SHARDMESH_INLINE void move_rearranged(Block block, const Work& work, char* shared) {
+  const auto copy = [&](Line to, Line from, std::uint32_t count) {
+    copy_line<T>(shared, to, from, count);
+  };
+  if (work.job.path == Path::kWoven) return move_woven(block, work, shared, copy);
+  if constexpr (sizeof(T) < 16)
+    move_elements(block, work, shared, true, sizeof(T), sizeof(T), copy);
+}
+
+template <class Block>
+SHARDMESH_INLINE void move_cast(Block block, const Work& work, char* shared) {
+  const Job& job = work.job;
+  const auto cast = [&](Line to, Line from, std::uint32_t count) {
+    cast_line(job, shared, to, from, count);
+  };
+  if (job.path == Path::kWoven) return move_woven(block, work, shared, cast);
+  move_elements(block, work, shared, job.path == Path::kTransposed, float_bytes(job.from),
+                float_bytes(job.to), cast);
 }
 
 }  // namespace shardmesh::box

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "shardmesh/runtime/cuda/box_draft.h"
+#include "shardmesh/runtime/cuda/box_strips.h"
 #include "shardmesh/runtime/cuda/box_weave.h"
 
 namespace shardmesh::box {
@@ -15,22 +16,27 @@ constexpr std::int64_t kMostJobBytes = std::int64_t{1} << 28;
 /// Shorter rows are better moved with their neighbours: aligned ones fill too little of a line on
 /// their own, and of the others too much is ragged edge.
 constexpr std::int64_t kShortestAlignedRow = 128;
-constexpr std::int64_t kShortestRaggedRow = 1024;
+constexpr std::int64_t kShortestRaggedRow = 512;
+/// Likewise for casts, in elements.
+constexpr std::int64_t kShortestAlignedCast = 16;
+constexpr std::int64_t kShortestRaggedCast = 128;
 /// Shorter ragged rows that have no neighbours go element by element.
 constexpr std::int64_t kShortestShiftedRow = 64;
 constexpr std::int64_t kShortestConvertedRow = 32;  // In elements.
 constexpr std::int64_t kShortestTransposedSide = 8;
 
-bool is_dense(const BoxOp& op, const Operand& operand) {
-  for (std::size_t d = 1; d < op.extent.size(); ++d) {
-    if (operand.strides[d - 1] != operand.strides[d] * op.extent[d]) return false;
-  }
-  return true;
+/// The elements that lie end to end, from the operand's first.
+std::int64_t run_length(const BoxOp& op, const Operand& operand) {
+  std::size_t d = op.extent.size() - 1;
+  std::int64_t length = op.extent[d];
+  for (; d > 0 && operand.strides[d - 1] == operand.strides[d] * op.extent[d]; --d)
+    length *= op.extent[d - 1];
+  return length;
 }
 
 /// Whether neighbouring boxes are likelier to share lines in the destination than in the source.
 bool shares_destination_lines(const BoxOp& op) {
-  return op.sources.empty() || (is_dense(op, op.sources[0]) && !is_dense(op, op.destinations[0]));
+  return op.sources.empty() || run_length(op, op.destinations[0]) < run_length(op, op.sources[0]);
 }
 
 /// Makes `count` elements of the last dimension one item.
@@ -41,7 +47,11 @@ void group_last_dim(BoxOp& op, std::int64_t count) {
 
 class Builder {
  public:
-  explicit Builder(std::span<void* const> bases) : bases_(bases) {}
+  Builder(std::span<void* const> bases, std::size_t num_ops) : bases_(bases) {
+    table_.jobs.reserve(num_ops);
+    table_.views.reserve(2 * num_ops);
+    courses_.reserve(num_ops);
+  }
 
   void add(BoxOp op) {
     op.sort_dims();
@@ -49,20 +59,16 @@ class Builder {
     if (try_halves(op)) return;
     if (op.sources.empty()) return add_fill(std::move(op));
     if (op.sources.size() == 1 && try_transposed(op)) return;
-    if (!op.is_plain_copy()) return add_compute(std::move(op));
-    if (has_long_rows(op)) return add_alone(std::move(op));
+    if (op.sources.size() > 1) return add_compute(std::move(op));
+    if (is_woven_ || has_long_rows(op)) return add_alone(std::move(op));
     short_rowed_.push_back(std::move(op));
   }
 
   Table finish() && {
     weave(short_rowed_, bases_, [&](Draft draft) { emit(std::move(draft)); });
+    is_woven_ = true;
     for (BoxOp& op : short_rowed_) add_alone(std::move(op));
-    const auto by_address = [](const auto& a, const auto& b) { return a.first < b.first; };
-    if (!std::is_sorted(tiles_.begin(), tiles_.end(), by_address)) {
-      std::stable_sort(tiles_.begin(), tiles_.end(), by_address);
-    }
-    table_.tiles.reserve(tiles_.size());
-    for (const auto& tile : tiles_) table_.tiles.push_back(tile.second);
+    cut_into_strips(courses_, table_);
     return std::move(table_);
   }
 
@@ -80,9 +86,9 @@ class Builder {
 
   /// For an op that reaches too far along some dimension.
   bool try_halves(BoxOp& op) {
-    Dims reach(op.extent.size());
+    std::array<std::int64_t, kDims> reach{};
     op.for_each_operand([&](const Operand& operand) {
-      for (std::size_t d = 0; d < reach.size(); ++d) {
+      for (std::size_t d = 0; d < op.extent.size(); ++d) {
         reach[d] = std::max(reach[d], std::abs(operand.strides[d]) * (op.extent[d] - 1));
       }
     });
@@ -128,6 +134,11 @@ class Builder {
 
   bool has_long_rows(BoxOp& op) const {
     if (!op.has_dense_rows()) return false;
+    if (!op.is_plain_copy()) {
+      const bool in_lanes = op.extent.back() % kCastLanes == 0 && aligned(op, kCastLanes, 0);
+      return op.extent.size() == 1 ||
+             op.extent.back() >= (in_lanes ? kShortestAlignedCast : kShortestRaggedCast);
+    }
     const std::int64_t row = op.extent.back() * size_of(op.to);
     return op.extent.size() == 1 ||
            row >= (alignment(op, row) == kVector ? kShortestAlignedRow : kShortestRaggedRow);
@@ -148,6 +159,7 @@ class Builder {
   }
 
   void add_alone(BoxOp op) {
+    if (!op.is_plain_copy()) return add_compute(std::move(op));
     const std::int64_t row = op.extent.back() * size_of(op.to);
     if (op.has_dense_rows() && row >= kShortestShiftedRow && alignment(op, row) < kVector) {
       return add_shifted(std::move(op));
@@ -277,15 +289,14 @@ class Builder {
     for (std::size_t d = 0; d + 1 < kDims; ++d) {
       job.extents[d] = Divisor::of(d + 1 < rank ? op.extent[rank - 1 - d] : 1U << 31U);
     }
-    Tile tile{static_cast<std::uint32_t>(table_.jobs.size()),
-              static_cast<std::uint32_t>(table_.views.size())};
+    const std::size_t first_view = table_.views.size();
     table_.jobs.push_back(job);
     op.for_each_operand([&](const Operand& operand) {
       View view{operand.address.offset, operand.address.base};
       for (std::size_t d = 0; d < rank; ++d) {
         view.strides[d] = static_cast<std::int32_t>(operand.strides[rank - 1 - d]);
       }
-      const std::size_t index = table_.views.size() - tile.first_view;
+      const std::size_t index = table_.views.size() - first_view;
       if (!draft.images.empty()) view.image = draft.images[index];
       if (!draft.originals.empty()) view.original = draft.originals[index];
       table_.views.push_back(view);
@@ -293,31 +304,24 @@ class Builder {
     table_.shared_bytes =
         std::max(table_.shared_bytes, static_cast<std::uint32_t>(draft.shared_bytes));
 
-    const Operand& anchor = draft.by_destination ? op.destinations[0] : op.sources[0];
-    const std::int64_t items = num_elements(op.extent);
     // A tile of many operands runs for long, and the last such tiles would leave the GPU half idle.
     if (const std::int64_t operands = job.num_sources + job.num_destinations;
         operands > 4 && draft.tile_items > 1) {
       draft.tile_items =
           round_up(ceil_div(2 * draft.tile_items, operands), 2 * std::int64_t{kThreads});
     }
-    for (std::int64_t first = 0; first < items; first += draft.tile_items) {
-      tile.first_item = static_cast<std::uint32_t>(first);
-      tile.num_items = static_cast<std::uint32_t>(std::min(draft.tile_items, items - first));
-      std::int64_t offset = anchor.address.offset;
-      for (std::int64_t d = std::ssize(op.extent) - 1, rest = first; rest > 0; --d) {
-        offset += rest % op.extent[d] * anchor.strides[d];
-        rest /= op.extent[d];
-      }
-      tiles_.push_back({{anchor.address.base, offset}, tile});
-    }
+    const std::size_t anchor = first_view + (draft.by_destination ? job.num_sources : 0);
+    courses_.push_back({static_cast<std::uint32_t>(first_view), static_cast<std::uint32_t>(anchor),
+                        static_cast<std::uint32_t>(num_elements(op.extent)),
+                        static_cast<std::uint32_t>(draft.tile_items)});
   }
 
   std::span<void* const> bases_;
   Table table_;
   std::vector<BoxOp> short_rowed_;
+  bool is_woven_ = false;  // After that, short rows go alone too.
   std::map<std::vector<Column>, std::uint32_t> known_columns_;
-  std::vector<std::pair<std::pair<std::int32_t, std::int64_t>, Tile>> tiles_;
+  std::vector<Course> courses_;  // By job.
 };
 
 }  // namespace
@@ -329,7 +333,7 @@ Divisor Divisor::of(std::uint32_t value) {
 }
 
 Table make_table(std::vector<BoxOp> ops, std::span<void* const> bases) {
-  Builder builder(bases);
+  Builder builder(bases, ops.size());
   for (BoxOp& op : ops) builder.add(std::move(op));
   return std::move(builder).finish();
 }

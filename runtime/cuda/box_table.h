@@ -20,6 +20,9 @@ inline constexpr std::uint32_t kVectorsAtOnce = 6;
 inline constexpr std::uint32_t kNarrowedAtOnce = 8;
 /// Boxes with more dimensions than this, after merging, become several jobs.
 inline constexpr std::uint32_t kDims = 4;
+/// The rows that neighbouring threads take of one column of vectors.
+inline constexpr std::uint32_t kWovenRowsAtOnce = 4;
+inline constexpr std::uint32_t kMostVectorColumns = kThreads / kWovenRowsAtOnce;
 /// The most operands of one woven job.
 inline constexpr std::uint32_t kMostWovenViews = kThreads;
 /// The most shared memory that a thread block takes. Six such blocks fit on a Hopper processor.
@@ -47,8 +50,11 @@ enum class Path : std::uint8_t {
   /// cast.
   kTransposed,
   /// Staged, for several boxes whose short rows lie side by side. Dimension 0 counts rows, and a
-  /// table of columns says where each `unit` bytes of a row go.
+  /// table of columns says where each `unit` bytes of a row go. It may cast, and then a unit is an
+  /// element.
   kWoven,
+  /// Likewise, for a copy of a few columns that are aligned vectors. It needs no staging.
+  kWovenVectors,
 };
 
 /// Divides numbers below 2^31 with a multiplication.
@@ -73,7 +79,7 @@ struct Divisor {
 struct alignas(16) Image {
   std::uint32_t start;
   std::uint32_t pitch;
-  std::uint32_t width;  ///< The bytes in a row; for kWoven.
+  std::uint32_t width;  ///< The bytes in a whole row.
   std::int32_t global_pitch;
 };
 
@@ -121,20 +127,40 @@ struct alignas(16) Job {
   Identity fill;
 };
 
-/// What one thread block does: some consecutive items of one job.
-struct alignas(16) Tile {
+/// A *tile* is what one thread block does: some consecutive items of one job. A strip is some
+/// consecutive tiles, so that the table is a small fraction of their number.
+struct alignas(16) Strip {
   std::uint32_t job;
   std::uint32_t first_view;  ///< The job's sources, then its destinations.
   std::uint32_t first_item;
-  std::uint32_t num_items;
+  std::uint32_t num_items : 19;
+  std::uint32_t tile_items : 13;
+};
+inline constexpr std::uint32_t kMostStripBits = 6;
+
+/// Which tile of which strip a thread block takes. Each strip has 2^`strip_bits` blocks, of which
+/// the last may find nothing to do, and 2^`braid_bits` neighbouring strips take turns.
+struct Grid {
+  std::uint32_t num_strips = 0;  ///< A multiple of those that take turns.
+  std::uint32_t strip_bits = 0;
+  std::uint32_t braid_bits = 0;
+
+  std::uint32_t num_blocks() const { return num_strips << strip_bits; }
+  SHARDMESH_INLINE std::uint32_t strip(std::uint32_t block) const {
+    return block >> (strip_bits + braid_bits) << braid_bits | (block & ((1U << braid_bits) - 1));
+  }
+  SHARDMESH_INLINE std::uint32_t tile(std::uint32_t block) const {
+    return block >> braid_bits & ((1U << strip_bits) - 1);
+  }
 };
 
 struct Table {
   std::vector<Job> jobs;
   std::vector<View> views;
   std::vector<Column> columns;
-  /// Tiles that touch the same lines are side by side, so each line is fetched once.
-  std::vector<Tile> tiles;
+  /// Strips that touch the same lines are side by side, so each line is fetched once.
+  std::vector<Strip> strips;
+  Grid grid;
   std::uint32_t shared_bytes = 0;
 };
 

@@ -9,10 +9,13 @@
 #include <map>
 #include <numeric>
 #include <optional>
+#include <ranges>
+#include <tuple>
 
 namespace shardmesh::box {
 namespace {
 
+constexpr std::int64_t kLine = 128;
 constexpr std::int64_t kLongestRow = kTileBytes / 2;
 /// Little enough that shared memory does not limit the blocks on a processor.
 constexpr std::int64_t kWovenSharedBytes = std::int64_t{28} << 10;
@@ -22,15 +25,15 @@ constexpr std::int64_t kLongEnoughRow = 2048;
 constexpr std::int64_t kFewestRows = 32;
 /// Tiles with less than this leave their threads idle.
 constexpr std::int64_t kLeastTileBytes = 1024;
+constexpr std::int64_t kLeastCastTileBytes = 4096;
 
 /// One operand's share of a row.
 struct Piece {
   std::size_t op;
   const Operand* operand;
   bool written;
-  std::int64_t stop;  // Past its last byte.
-
-  std::int64_t start() const { return operand->address.offset; }
+  std::int64_t start;  // Its first byte, and past its last.
+  std::int64_t stop;
 };
 
 struct Port {
@@ -39,7 +42,8 @@ struct Port {
 
   const Operand& first() const { return *pieces[0].operand; }
   bool written() const { return pieces[0].written; }
-  std::int64_t width() const { return stop - pieces[0].start(); }
+  std::int64_t start() const { return pieces[0].start; }
+  std::int64_t width() const { return stop - start(); }
 };
 
 std::int64_t header_bytes(std::span<const Port> ports) {
@@ -54,19 +58,19 @@ class Weaver {
     for (std::size_t op = 0; op < ops.size(); ++op) add_pieces(op);
     std::sort(pieces_.begin(), pieces_.end(), [&](const Piece& a, const Piece& b) {
       const auto order = compare_rows(a, b);
-      return order != 0 ? order < 0 : std::pair(a.start(), a.op) < std::pair(b.start(), b.op);
+      return order != 0 ? order < 0 : std::pair(a.start, a.op) < std::pair(b.start, b.op);
     });
     // Pieces that interleave cannot be parted.
     for (const Port& port :
-         find_ports([](const Port&port, const Piece&next) { return next.start() < port.stop; })) {
+         find_ports([](const Port&port, const Piece&next) { return next.start < port.stop; })) {
       for (const Piece& piece : port.pieces) join(port.pieces[0].op, piece.op);
     }
     find_ports([&](const Port& port, const Piece& next) {
       const std::size_t last = port.pieces.back().op;
-      if (next.start() == port.stop && sizes_[root(last)] + sizes_[root(next.op)] <= enough(last)) {
+      if (next.start == port.stop && sizes_[root(last)] + sizes_[root(next.op)] <= enough(last)) {
         join(last, next.op);
       }
-      return next.start() <= port.stop;
+      return next.start <= port.stop;
     });
   }
 
@@ -74,7 +78,7 @@ class Weaver {
   std::vector<bool> emit_bundles(const std::function<void(Draft)>& emit) {
     std::map<std::size_t, std::vector<Port>> bundles;
     for (const Port& port : find_ports([&](const Port&port, const Piece&next) {
-           return next.start() <= port.stop && root(next.op) == root(port.pieces[0].op);
+           return next.start <= port.stop && root(next.op) == root(port.pieces[0].op);
          })) {
       bundles[root(port.pieces[0].op)].push_back(port);
     }
@@ -96,11 +100,16 @@ class Weaver {
   std::span<const std::int64_t> inner(const Dims& dims) const {
     return std::span(dims).subspan(leading_);
   }
-  std::int64_t row_bytes(const BoxOp& op) const {
+  std::int64_t row_elements(const BoxOp& op) const {
     const auto dims = inner(op.extent);
-    return std::accumulate(dims.begin(), dims.end(), size_of(op.to), std::multiplies());
+    return std::accumulate(dims.begin(), dims.end(), std::int64_t{1}, std::multiplies());
+  }
+  /// At its wider end.
+  std::int64_t row_bytes(const BoxOp& op) const {
+    return row_elements(op) * std::max(size_of(op.from), size_of(op.to));
   }
   std::int64_t global_pitch(const Port& port) const { return port.first().strides[leading_ - 1]; }
+  const BoxOp& op_of(const Port& port) const { return ops_[port.pieces[0].op]; }
   /// Where rows are few, they must be longer to fill a tile.
   std::int64_t enough(std::size_t op) const {
     return std::clamp(kTileBytes / ops_[op].extent[leading_ - 1], kLongEnoughRow, kLongestRow);
@@ -109,18 +118,19 @@ class Weaver {
   void add_pieces(std::size_t index) {
     const BoxOp& op = ops_[index];
     if (op.extent.size() < leading_ || row_bytes(op) > kLongestRow ||
-        num_elements(op.extent) * size_of(op.to) < kFewestRows * row_bytes(op)) {
+        num_elements(op.extent) < kFewestRows * row_elements(op)) {
       return;
     }
-    const std::size_t before = pieces_.size();
     for (const auto* operands : {&op.sources, &op.destinations}) {
       for (const Operand& operand : *operands) {
-        std::int64_t stop = operand.address.offset + size_of(op.to);
+        const bool written = operands == &op.destinations;
+        Piece piece{index, &operand, written, operand.address.offset,
+                    operand.address.offset + size_of(written ? op.to : op.from)};
         for (std::size_t d = leading_; d < op.extent.size(); ++d) {
-          if (operand.strides[d] < 0) return pieces_.resize(before);
-          stop += (op.extent[d] - 1) * operand.strides[d];
+          (operand.strides[d] < 0 ? piece.start : piece.stop) +=
+              (op.extent[d] - 1) * operand.strides[d];
         }
-        pieces_.push_back({index, &operand, operands == &op.destinations, stop});
+        pieces_.push_back(piece);
       }
     }
     sizes_[index] = row_bytes(op);
@@ -128,8 +138,12 @@ class Weaver {
 
   /// Equal for pieces that could share a port. Destinations come first, and so are joined first.
   std::strong_ordering compare_rows(const Piece& a, const Piece& b) const {
-    auto order = std::pair(!a.written, a.operand->address.base) <=>
-                 std::pair(!b.written, b.operand->address.base);
+    const auto kind = [&](const Piece& piece) {
+      const BoxOp& op = ops_[piece.op];
+      return std::tuple(!piece.written, piece.operand->address.base,
+                        op.is_plain_copy() ? std::pair<DType, DType>() : std::pair(op.from, op.to));
+    };
+    auto order = kind(a) <=> kind(b);
     for (std::size_t d = 0; d < leading_ && order == 0; ++d) {
       order = std::pair(ops_[a.op].extent[d], a.operand->strides[d]) <=>
               std::pair(ops_[b.op].extent[d], b.operand->strides[d]);
@@ -173,14 +187,14 @@ class Weaver {
   }
 
   std::int64_t unit_of(std::span<const Port> ports) const {
+    if (const BoxOp& op = op_of(ports[0]); !op.is_plain_copy()) return size_of(op.to);
     std::uint64_t bits = kVector;
     for (const Port& port : ports) {
       for (const Piece& piece : port.pieces) {
         const BoxOp& op = ops_[piece.op];
         const Dims& strides = piece.operand->strides;
         const std::size_t stepped = strides.size() - (run_bytes(op) > size_of(op.to) ? 1 : 0);
-        bits |=
-            reinterpret_cast<std::uintptr_t>(bases_[piece.operand->address.base]) + piece.start();
+        bits |= reinterpret_cast<std::uintptr_t>(bases_[piece.operand->address.base]) + piece.start;
         bits |= run_bytes(op);
         for (std::size_t d = 0; d < stepped; ++d) bits |= strides[d];
       }
@@ -209,18 +223,23 @@ class Weaver {
                candidate.pieces.end();
       });
       const std::int64_t size = size_of(op.to);
-      for (std::int64_t byte = 0; byte < row_bytes(op); byte += draft.unit) {
-        std::int64_t from = read.address.offset - source->first().address.offset + byte % size;
-        std::int64_t to = piece.start() - port.first().address.offset + byte % size;
+      // A cast's unit is an element, and so is its run.
+      const std::int64_t run = op.is_plain_copy() ? run_bytes(op) : size;
+      const std::int64_t end = row_elements(op) * size;
+      for (std::int64_t byte = 0; byte < end; byte += run) {
+        std::int64_t from = read.address.offset - source->start();
+        std::int64_t to = piece.operand->address.offset - port.start();
         for (std::int64_t d = std::ssize(op.extent) - 1, rest = byte / size; rest > 0; --d) {
           from += rest % op.extent[d] * read.strides[d];
           to += rest % op.extent[d] * piece.operand->strides[d];
           rest /= op.extent[d];
         }
-        draft.columns[first_column + to / draft.unit] = {
-            static_cast<std::uint16_t>(source - ports.begin()),
-            static_cast<std::uint16_t>(destination), static_cast<std::uint16_t>(from),
-            static_cast<std::uint16_t>(to)};
+        Column* column = &draft.columns[first_column + to / draft.unit];
+        for (std::int64_t at = 0; at < run; at += draft.unit) {
+          *column++ = {static_cast<std::uint16_t>(source - ports.begin()),
+                       static_cast<std::uint16_t>(destination),
+                       static_cast<std::uint16_t>(from + at), static_cast<std::uint16_t>(to + at)};
+        }
       }
     }
   }
@@ -235,7 +254,10 @@ class Weaver {
     for (std::size_t p = 0; p < ports.size(); ++p) {
       const Port& port = ports[p];
       std::int64_t filled = 0;
-      for (const Piece& piece : port.pieces) filled += row_bytes(ops_[piece.op]);
+      for (const Piece& piece : port.pieces) {
+        const BoxOp& op = ops_[piece.op];
+        filled += row_elements(op) * size_of(port.written() ? op.to : op.from);
+      }
       if (port.written()) {
         // Gaps must not be written, and short runs are mostly ragged edge.
         if (filled != port.width() || (global_pitch(port) != filled && filled < 2 * kVector))
@@ -251,8 +273,20 @@ class Weaver {
     const std::int64_t fitting = std::min(kTileBytes / payload, room / pitches);
     // A source's gaps are fetched too. Shorter rows would skip them, but may make small tiles.
     if (fitting < 1 || fetched > (payload < kTileBytes / 4 ? 8 : 2) * payload) return 0;
-    const std::int64_t rows = even_step(ops_[ports[0].pieces[0].op].extent[leading_ - 1], fitting);
-    return rows * payload < kLeastTileBytes ? 0 : rows;
+    const std::int64_t all = op_of(ports[0]).extent[leading_ - 1];
+    std::int64_t rows = even_step(all, fitting);
+    // Tiles of joined rows write whole lines, if few rows make one.
+    std::int64_t grain = 1;
+    for (const Port& port : ports) {
+      if (port.written() && global_pitch(port) == port.width())
+        grain = std::max(grain, kLine / std::gcd(kLine, port.width()));
+    }
+    while (grain > 1 && fitting % grain > fitting / 4) grain /= 2;
+    if (rows < all) rows = std::min(round_up(rows, grain), fitting / grain * grain);
+    return rows * payload <
+                   (op_of(ports[0]).is_plain_copy() ? kLeastTileBytes : kLeastCastTileBytes)
+               ? 0
+               : rows;
   }
 
   std::optional<Draft> draft_of(std::vector<Port>& ports) const {
@@ -269,18 +303,23 @@ class Weaver {
       };
       originals.push_back(std::ranges::find_if(ports, same) - ports.begin());
     }
-    const std::int64_t rows = tile_rows(ports, originals);
+    std::int64_t rows = tile_rows(ports, originals);
     if (rows == 0) return std::nullopt;
 
-    const auto extent = outer(ops_[ports[0].pieces[0].op].extent);
+    const auto extent = outer(op_of(ports[0]).extent);
     Draft draft{{Dims(extent.begin(), extent.end())}, Path::kWoven, unit_of(ports)};
+    if (const BoxOp& op = op_of(ports[0]); !op.is_plain_copy()) {
+      draft.op.from = op.from;
+      draft.op.to = op.to;
+    }
     draft.shared_bytes = header_bytes(ports);
     draft.originals = originals;
     for (std::size_t p = 0; p < ports.size(); ++p) {
       const Port& port = ports[p];
       const auto strides = outer(port.first().strides);
       auto& operands = port.written() ? draft.op.destinations : draft.op.sources;
-      operands.push_back({port.first().address, Dims(strides.begin(), strides.end())});
+      operands.push_back(
+          {{port.first().address.base, port.start()}, Dims(strides.begin(), strides.end())});
       const std::int64_t pitch = image_pitch(port.width(), global_pitch(port));
       Image image = originals[p] == p ? draft.add_image(rows, port.width(), pitch, 0)
                                       : draft.images[originals[p]];
@@ -289,6 +328,13 @@ class Weaver {
       if (port.written() && originals[p] == p) add_columns(draft, ports, p);
     }
     draft.by_destination = sharing(ports[draft.op.sources.size()]) < sharing(ports[0]);
+    const std::int64_t sharers = kMostVectorColumns / std::ssize(draft.columns);
+    const bool has_replicas = !std::ranges::equal(originals, std::views::iota(0UL, ports.size()));
+    if (draft.unit == kVector && sharers > 0 && !has_replicas) {
+      draft.path = Path::kWovenVectors;
+      draft.shared_bytes = 0;
+      rows = std::min(extent.back(), sharers * kWovenRowsAtOnce * kVectorsAtOnce);
+    }
     draft.cut(0, rows);
     return draft;
   }

@@ -8,8 +8,9 @@
 
 namespace shardmesh::box {
 
-/// Finds the plain copies whose rows lie side by side, and turns each such set into a woven job, so
-/// that one thread block reads and writes long runs for all of them. Leaves the others in `ops`.
+/// Finds the copies and casts whose rows lie side by side, and turns each such set into a woven
+/// job, so that one thread block reads and writes long runs for all of them. Leaves the others in
+/// `ops`.
 void weave(std::vector<BoxOp>& ops, std::span<void* const> bases,
            const std::function<void(Draft)>& emit);
 

@@ -22,7 +22,8 @@ inline constexpr std::uint32_t kNearBases = 40;
 
 /// The kernel's parameter.
 struct Launch {
-  const Tile* tiles;
+  Grid grid;
+  const Strip* strips;
   const Job* jobs;
   const View* views;
   const Column* columns;
@@ -180,6 +181,20 @@ struct Work {
     });
   }
 };
+
+SHARDMESH_INLINE Strip strip_of(const Launch& launch, std::uint32_t block) {
+  const std::uint32_t index = launch.grid.strip(block);
+  return load<Strip>(reinterpret_cast<const char*>(launch.strips + index),
+                     index < launch.grid.num_strips);
+}
+
+SHARDMESH_INLINE Work work_of(const Launch& launch, std::uint32_t block) {
+  const Strip strip = strip_of(launch, block);
+  const std::uint32_t start = launch.grid.tile(block) * strip.tile_items;
+  const std::uint32_t stop = start + strip.tile_items;
+  return {launch, launch.jobs[strip.job], launch.views + strip.first_view, strip.first_item + start,
+          strip.first_item + (stop < strip.num_items ? stop : strip.num_items)};
+}
 
 }  // namespace shardmesh::box
 // NOLINTEND(modernize-avoid-c-arrays, modernize-loop-convert)

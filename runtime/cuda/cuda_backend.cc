@@ -3,7 +3,6 @@
 
 #include "shardmesh/core/fail.h"
 #include "shardmesh/core/fork.h"
-#include "shardmesh/runtime/cuda/box_kernel.h"
 #include "shardmesh/runtime/cuda/context.h"
 #include "shardmesh/runtime/cuda/cuda_program.h"
 #include "shardmesh/runtime/cuda/cuda_queue.h"
@@ -18,15 +17,7 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(int ordinal)
       : ordinal_(ordinal),
         uploader_(ordinal),
-        default_queue_(std::make_shared<CudaQueue>(ordinal, AllocationStream{}, false)) {
-    const DeviceScope scope(ordinal);
-    if (const cudaError_t status = box::load_kernels(); status != cudaSuccess) {
-      fail<Unavailable>(
-          "GPU {} cannot load this build's kernels ({}); rebuild with CUDAARCHS set "
-          "to its compute capability, 80 or more",
-          ordinal, cudaGetErrorString(status));
-    }
-  }
+        default_queue_(std::make_shared<CudaQueue>(ordinal, AllocationStream{}, false)) {}
 
   void* allocate(std::int64_t bytes) override {
     const DeviceScope scope(ordinal_);

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "shardmesh/core/fail.h"
 #include "shardmesh/runtime/cuda/box_kernel.h"
 #include "shardmesh/runtime/cuda/context.h"
 
@@ -12,9 +13,7 @@ class CudaProgram final : public Program {
  public:
   CudaProgram(const Uploader& uploader, box::Table table, std::span<void* const> bases,
               Pointers pointers)
-      : uploader_(uploader),
-        num_tiles_(static_cast<std::uint32_t>(table.tiles.size())),
-        shared_bytes_(table.shared_bytes) {
+      : uploader_(uploader), shared_bytes_(table.shared_bytes) {
     // The kernel gets only the bases that the table uses, or none if they are embedded.
     std::map<std::int32_t, std::int32_t> renumbered;
     for (box::View& view : table.views) {
@@ -27,14 +26,15 @@ class CudaProgram final : public Program {
       if (added) used_bases_.push_back(view.base);
       view.base = entry->second;
     }
-    const auto tiles = std::as_bytes(std::span(table.tiles));
+    const auto strips = std::as_bytes(std::span(table.strips));
     const auto jobs = std::as_bytes(std::span(table.jobs));
     const auto views = std::as_bytes(std::span(table.views));
-    table_ = uploader.upload({tiles, jobs, views, std::as_bytes(std::span(table.columns))});
+    table_ = uploader.upload({strips, jobs, views, std::as_bytes(std::span(table.columns))});
     const char* start = static_cast<const char*>(table_->data());
-    launch_.tiles = reinterpret_cast<const box::Tile*>(start);
-    launch_.jobs = reinterpret_cast<const box::Job*>(start + tiles.size());
-    launch_.views = reinterpret_cast<const box::View*>(start + tiles.size() + jobs.size());
+    launch_.grid = table.grid;
+    launch_.strips = reinterpret_cast<const box::Strip*>(start);
+    launch_.jobs = reinterpret_cast<const box::Job*>(start + strips.size());
+    launch_.views = reinterpret_cast<const box::View*>(start + strips.size() + jobs.size());
     launch_.columns = reinterpret_cast<const box::Column*>(launch_.views + table.views.size());
   }
 
@@ -57,14 +57,14 @@ class CudaProgram final : public Program {
     }
     table_->use(queue, Access::kRead);
     const DeviceScope scope(uploader_.ordinal());
-    check(box::launch_kernel(launch, num_tiles_, shared_bytes_, stream_of(queue)),
+    check(box::launch_kernel(launch, shared_bytes_, uploader_.kernel_starts_early(),
+                             stream_of(queue)),
           "the launch of the box kernel");
     if (far) queue->mark();
   }
 
  private:
   const Uploader& uploader_;
-  std::uint32_t num_tiles_;
   std::uint32_t shared_bytes_;
   std::vector<std::int64_t> used_bases_;
   std::unique_ptr<Buffer> table_;
@@ -72,6 +72,16 @@ class CudaProgram final : public Program {
 };
 
 }  // namespace
+
+Uploader::Uploader(int ordinal) : ordinal_(ordinal), queue_(CudaQueue::create(ordinal)) {
+  const DeviceScope scope(ordinal);
+  if (const cudaError_t status = box::load_kernels(starts_early_); status != cudaSuccess) {
+    fail<Unavailable>(
+        "GPU {} cannot load this build's kernels ({}); rebuild with CUDAARCHS set "
+        "to its compute capability, 80 or more",
+        ordinal, cudaGetErrorString(status));
+  }
+}
 
 std::unique_ptr<Buffer> Uploader::upload(
     std::initializer_list<std::span<const std::byte>> parts) const {

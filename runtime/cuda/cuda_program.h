@@ -13,14 +13,17 @@ namespace shardmesh::cuda {
 /// Puts the kernel's tables on a GPU without waiting for the caller's streams.
 class Uploader {
  public:
-  explicit Uploader(int ordinal) : ordinal_(ordinal), queue_(CudaQueue::create(ordinal)) {}
+  /// Loads the kernel too. Throws Unavailable if the build has none for this GPU.
+  explicit Uploader(int ordinal);
 
   int ordinal() const { return ordinal_; }
+  bool kernel_starts_early() const { return starts_early_; }
   /// The parts lie end to end in the result.
   std::unique_ptr<Buffer> upload(std::initializer_list<std::span<const std::byte>> parts) const;
 
  private:
   int ordinal_;
+  bool starts_early_ = false;
   std::shared_ptr<CudaQueue> queue_;
   std::shared_ptr<CachingAllocator> tables_ = std::make_shared<CachingAllocator>();
 };

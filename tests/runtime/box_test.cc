@@ -7,6 +7,7 @@
 
 #include "shardmesh/core/wait.h"
 #include "shardmesh/device/number.h"
+#include "shardmesh/plan/crossing.h"
 #include "shardmesh/runtime/buffer.h"
 #include "shardmesh/runtime/caching_allocator.h"
 #include "shardmesh/runtime/cuda/box_paths.h"
@@ -32,6 +33,10 @@ class Case {
     } else if (kind == 0) {
       add_side_by_side();
     } else if (kind == 2 || kind == 3) {
+      if (random_.one_in(3)) {
+        from_ = any_float();
+        to_ = any_float();
+      }
       add_regridding();
     } else {
       if (is_float(from_) && random_.one_in(2) && kind > 5) to_ = any_float();
@@ -190,7 +195,8 @@ class Case {
       Range middle, inner;
       std::vector<Operand> copies;
     };
-    const auto cut = [&](std::int64_t copies) {
+    const auto cut = [&](std::int64_t copies, DType dtype) {
+      const bool flipped = random_.one_in(5);
       const std::int64_t chunks[] = {ceil_div(shape[2], random_.between(1, 3)),  // NOLINT
                                      ceil_div(shape[3], random_.between(1, 5))};
       const std::int64_t padding = random_.one_in(4) ? random_.between(1, 3) : 0;
@@ -202,10 +208,14 @@ class Case {
           const Dims whole = {shape[0], shape[1] + padding, shard.middle.size(),
                               shard.inner.size() + padding / 3};
           for (std::int64_t copy = 0; copy < copies; ++copy) {
-            const std::int64_t size = size_of(from_);
+            const std::int64_t size = size_of(dtype);
             Operand operand{{0, round_up(used_, 16) + padding * copy * size}, dense_strides(whole)};
             for (std::int64_t& stride : operand.strides) stride *= size;
             used_ = operand.address.offset + num_elements(whole) * size;
+            if (flipped) {
+              operand.address.offset += (shard.inner.size() - 1) * size;
+              operand.strides[3] = -size;
+            }
             shard.copies.push_back(operand);
           }
           shards.push_back(shard);
@@ -213,8 +223,8 @@ class Case {
       }
       return shards;
     };
-    const std::vector<Shard> sources = cut(1);
-    for (const Shard& to : cut(random_.between(1, 2))) {
+    const std::vector<Shard> sources = cut(1, from_);
+    for (const Shard& to : cut(random_.between(1, 2), to_)) {
       for (const Shard& from : sources) {
         const Range middle = intersect(from.middle, to.middle);
         const Range inner = intersect(from.inner, to.inner);
@@ -256,6 +266,43 @@ TEST(BoxTest, CpuMatchesTheReference) {
   });
 }
 
+/// Makes the trips on the CPU. Both ends of every op lie in `memory`, whose base is 1.
+void make_trips(std::vector<Trip> trips, Bound bound, std::int64_t berth_bytes, void* memory) {
+  const bool up = bound == Bound::kForGpu;
+  for (Trip& trip : trips) {
+    ASSERT_LE(trip.bytes, berth_bytes);
+    std::array berths = {std::vector<char>(trip.bytes), std::vector<char>(trip.bytes)};
+    const std::array<void*, 2> host = {berths[0].data(), memory};
+    const std::array<void*, 2> gpu = {berths[1].data(), memory};
+    const auto run = [](std::vector<BoxOp>& ops, std::span<void* const> bases) {
+      backend(Memory::host()).compile(std::move(ops), bases, Pointers::kFixed)->run(bases, nullptr);
+    };
+    up ? run(trip.on_host, host) : run(trip.on_gpu, gpu);
+    for (const Trip::Run& bytes : trip.runs) {
+      char* const here = static_cast<char*>(host.at(bytes.host.base)) + bytes.host.offset;
+      char* const there = static_cast<char*>(gpu.at(bytes.gpu.base)) + bytes.gpu.offset;
+      std::memcpy(up ? there : here, up ? here : there, bytes.bytes);
+    }
+    up ? run(trip.on_gpu, gpu) : run(trip.on_host, host);
+  }
+}
+
+TEST(BoxTest, TripsAcrossTheBusMatchTheReference) {
+  int turn = 0;
+  for (const Bound bound : {Bound::kForGpu, Bound::kForHost}) {
+    check_random_cases([&](Case& drawn) {
+      if (drawn.ops[0].sources.empty()) {  // A fill crosses nothing.
+        drawn.arena = drawn.expected();
+        return;
+      }
+      for (BoxOp& op : drawn.ops) op.for_each_operand([](Operand& o) { o.address.base = 1; });
+      const std::int64_t berth_bytes = 256 << (turn++ % 4 * 4);
+      make_trips(cut_into_trips(drawn.ops, bound, berth_bytes), bound, berth_bytes,
+                 drawn.arena.data());
+    });
+  }
+}
+
 struct SerialBlock {
   template <class Step>
   void each(Step step) const {
@@ -266,23 +313,32 @@ struct SerialBlock {
 
 TEST(BoxTest, KernelCodeMatchesTheReferenceOnEveryPath) {
   std::set<box::Path> paths;
+  int woven_casts = 0;
   check_random_cases([&](Case& drawn) {
     const std::vector<void*> bases = {drawn.arena.data()};
     const box::Table table = box::make_table(drawn.ops, bases);
-    for (const box::Job& job : table.jobs) paths.insert(job.path);
-    const box::Launch launch{
-        table.tiles.data(),   table.jobs.data(), table.views.data(),
-        table.columns.data(), nullptr,           {static_cast<char*>(bases[0])}};
+    for (const box::Job& job : table.jobs) {
+      paths.insert(job.path);
+      woven_casts += job.path == box::Path::kWoven && job.from != job.to ? 1 : 0;
+    }
+    const box::Launch launch{table.grid,
+                             table.strips.data(),
+                             table.jobs.data(),
+                             table.views.data(),
+                             table.columns.data(),
+                             nullptr,
+                             {static_cast<char*>(bases[0])}};
     ASSERT_LE(table.shared_bytes, box::kSharedBytes);
     // No larger than the table asks, so that a sanitizer sees any access past it.
     std::vector<box::Vector> shared(table.shared_bytes / sizeof(box::Vector));
-    for (std::uint32_t tile = 0; tile < table.tiles.size(); ++tile) {
-      box::run_tile(SerialBlock{}, box::work_of(launch, tile),
+    for (std::uint32_t block = 0; block < table.grid.num_blocks(); ++block) {
+      box::run_tile(SerialBlock{}, box::work_of(launch, block),
                     reinterpret_cast<char*>(shared.data()));
     }
   });
-  EXPECT_EQ(paths.size(), static_cast<std::size_t>(box::Path::kWoven) + 1)
+  EXPECT_EQ(paths.size(), static_cast<std::size_t>(box::Path::kWovenVectors) + 1)
       << ::testing::PrintToString(paths);
+  EXPECT_GT(woven_casts, 10);
 }
 
 TEST(BoxTest, GpuMatchesTheReference) {
