@@ -159,28 +159,51 @@ class Slots {
     const auto column = static_cast<std::int64_t>(group * kGroup - row.global_start);
     if (column >= box_.row_length) return;
     const Group values = Distribution::draw(generator, group);
-    if (column >= 0 && column + kSize <= box_.row_length &&
-        store_whole(row.data + column, values)) {
-      return;
-    }
+    if (column >= 0 && column + kSize <= box_.row_length && is_aligned(row.data + column))
+      return store_whole(row.data + column, values);
     for (std::int64_t i = 0; i < kSize; ++i) {
       if (column + i >= 0 && column + i < box_.row_length) row.data[column + i] = values[i];
     }
   }
 
+  /// Writes every `kStep`th slot from `slot` on, among the next `most`. Returns how many, which is
+  /// at least one.
+  template <unsigned kStep>
+  SHARDMESH_INLINE unsigned write_some(const Generator& generator, const Row& row,
+                                       std::uint64_t slot, unsigned most) const {
+    const std::uint64_t first = row.global_start / kGroup + slot;
+    const auto column = static_cast<std::int64_t>(first * kGroup - row.global_start);
+    const std::int64_t whole = (box_.row_length - column) / static_cast<std::int64_t>(kGroup);
+    Element* const to = row.data + column;
+    if (column < 0 || whole <= 0 || !is_aligned(to)) {
+      write(generator, row, slot);
+      return 1;
+    }
+    const unsigned count = ((whole < most ? static_cast<unsigned>(whole) : most) - 1) / kStep + 1;
+    for (unsigned k = 0; k < count * kStep; k += kStep)
+      store_whole(to + k * kGroup, Distribution::draw(generator, first + k));
+    return count;
+  }
+
  private:
-  /// In one instruction, if the processor can at this address.
-  static SHARDMESH_INLINE bool store_whole(Element* to, const Group& values) {
+  /// Whether the processor can store a group there in one instruction.
+  static SHARDMESH_INLINE bool is_aligned([[maybe_unused]] const Element* to) {
+#ifdef __CUDA_ARCH__
+    return reinterpret_cast<std::uintptr_t>(to) % sizeof(Group) == 0;
+#else
+    return true;
+#endif
+  }
+
+  static SHARDMESH_INLINE void store_whole(Element* to, const Group& values) {
 #ifdef __CUDA_ARCH__
     using Short = std::conditional_t<sizeof(Group) == 4, std::uint32_t, std::uint16_t>;
     using Vector = std::conditional_t<sizeof(Group) == 16, uint4,
                                       std::conditional_t<sizeof(Group) == 8, uint2, Short>>;
-    if (reinterpret_cast<std::uintptr_t>(to) % sizeof(Vector) != 0) return false;
     __stwb(reinterpret_cast<Vector*>(to), bits_as<Vector>(values));  // An assignment is split up.
 #else
     std::memcpy(to, values.data(), sizeof(Group));
 #endif
-    return true;
   }
 
   const GeneratedBox& box_;
