@@ -1,12 +1,16 @@
 #include "shardmesh/collectives/nccl/pair.h"
 
+#include <malloc.h>
+
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
 
 #include "shardmesh/collectives/background.h"
 #include "shardmesh/collectives/nccl/nccl_api.h"
 #include "shardmesh/core/per_process.h"
+#include "shardmesh/core/text.h"
 #include "shardmesh/core/wait.h"
 #include "shardmesh/runtime/cuda/context.h"
 #include "shardmesh/runtime/gpu.h"
@@ -27,6 +31,35 @@ struct EndingPairs {
   }
 };
 
+/// NCCL takes 100 MB from malloc for each communicator, on threads of its own, and touches little
+/// of it. From glibc's arenas, all that would be cleared, and kept after the abort. So while any
+/// pair connects, large blocks come straight from the system.
+class LargeBlocksMapped {
+ public:
+  LargeBlocksMapped() { change(1); }
+  LargeBlocksMapped(const LargeBlocksMapped&) = delete;
+  LargeBlocksMapped& operator=(const LargeBlocksMapped&) = delete;
+  ~LargeBlocksMapped() { change(-1); }
+
+ private:
+  struct Users {
+    std::mutex mutex;
+    int count = 0;
+  };
+
+  static void change(int step) {
+    constexpr int kFirstThreshold = 128 << 10;
+    constexpr int kLastThreshold = 32
+                                   << 20;  // Which glibc itself reaches as large blocks are freed.
+    if (environment("MALLOC_MMAP_THRESHOLD_")) return;
+    auto& users = per_process<Users>();
+    const std::lock_guard lock(users.mutex);
+    users.count += step;
+    mallopt(M_MMAP_THRESHOLD, users.count > 0 ? kFirstThreshold : kLastThreshold);
+    mallopt(M_TRIM_THRESHOLD, 2 * kLastThreshold);
+  }
+};
+
 /// What a pair shares with its thread.
 class PairEnd {
  public:
@@ -36,6 +69,7 @@ class PairEnd {
   void connect(const ncclUniqueId& id, const std::future<void>& dropped) {
     const cuda::DeviceScope scope(gpu_);
     const cuda::OutsideCapture outside;
+    const LargeBlocksMapped mapped;
     const auto while_wanted = [&] {
       if (dropped.wait_for(kPairPoll) == std::future_status::ready)
         throw CommunicationError("NCCL's communicator was dropped");

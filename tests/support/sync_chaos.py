@@ -206,7 +206,13 @@ def run(route, rounds, seed=0):
             for _ in range(rounds // 2):
                 faults[chaos.harm(rng, rng.choice(among))] += 1
                 chaos.recover(60)
-            growth[watched[0]] = np.subtract(chaos.least_usage(watched), before).tolist()
+            after = chaos.least_usage(watched)
+            # NCCL's own monitor goes on dialling a dead process for a minute.
+            deadline = time.monotonic() + 75 * (route == "nccl")
+            while after[0] > before[0] + 2 and time.monotonic() < deadline:
+                after = chaos.least_usage(watched)
+            growth[watched[0]] = np.subtract(after, before).tolist()
+            print(watched[0], "grew by", growth[watched[0]], flush=True)
             gained[watched[0]] = inventory(chaos.processes[watched].pid) - had
             if watched[0] == "publisher":
                 assert chaos.counts["publisher", "broken"] == broken, (
