@@ -10,7 +10,7 @@ import shardmesh as sm
 from shardmesh import _core, _names
 from shardmesh._checkpoint import Path, Ranks
 from shardmesh._torch_shards import Order
-from shardmesh._torch_state import Stored, Translator
+from shardmesh._torch_state import Loans, Stored, Translator
 
 
 def save(
@@ -36,7 +36,8 @@ def save_async(
 ) -> sm.PendingSave:
     """`save` in the background. Training may go on as soon as it returns."""
     _join(ranks)
-    nested, _ = Translator(state, order).translate()
+    loans = Loans() if torch.cuda.is_initialized() and "stream" not in options else None
+    nested, _keeps_tensors = Translator(state, order, loans=loans).translate()
     return sm.save_async(directory, nested, ranks=ranks, **_on_current_stream(options))
 
 

@@ -6,7 +6,7 @@ The names are those that `torch.distributed.checkpoint` gives to the results of 
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ import shardmesh as sm
 from shardmesh import _names
 from shardmesh._checkpoint import like
 from shardmesh._torch_shards import Order, local_of, naming
-from shardmesh._torch_sync import unwrap
+from shardmesh._torch_sync import unwrap, whereabouts
 from shardmesh._transformers import names_in_file
 
 Restore: TypeAlias = Callable[[Any], Any]
@@ -36,6 +36,35 @@ class Stored(NamedTuple):
         return {k.removeprefix(prefix): v for k, v in found.items() if k.startswith(prefix)}
 
 
+class Loans:
+    """Views of GPU tensors for one snapshot, on the current stream. They hold no reference.
+
+    Training waits while they are made, so a snapshot takes over those of the last one.
+    """
+
+    _last: ClassVar[dict[object, sm.DTensor]] = {}
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.current_stream()
+        self._job = sm.is_initialized() and (sm.client_id(), sm.num_clients())
+        self._earlier = Loans._last
+        self._made = Loans._last = {}
+
+    def of(self, tensor: torch.Tensor, layout: sm.Layout) -> sm.DTensor | None:
+        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        is_plain = type(local) in (torch.Tensor, torch.nn.Parameter) and local.is_cuda
+        if not is_plain or local.layout != torch.strided or local.is_conj() or local.is_neg():
+            return None
+        key = whereabouts(local), tensor.shape, layout, self._job
+        if (view := self._earlier.get(key)) is None:
+            from shardmesh.torch import _pack
+
+            view = _pack(local_of(tensor), layout, tensor.shape, borrow=True)
+        local.record_stream(self._stream)
+        self._made[key] = view
+        return view
+
+
 class Translator:
     """A load gives `list_stored`, for what the checkpoint has, and says if all ranks make it."""
 
@@ -45,7 +74,9 @@ class Translator:
         order: Order,
         list_stored: Callable[[], Stored] | None = None,
         on_all_ranks: bool = False,
+        loans: Loans | None = None,
     ) -> None:
+        self._loans = loans
         self._state = state
         self._order = order
         self._list_stored = functools.cache(list_stored) if list_stored else None
@@ -99,20 +130,26 @@ class Translator:
         return (tuple if isinstance(value, tuple) else list)(nested.values()), restore_all
 
     def _tensor(self, tensor: torch.Tensor, mesh: sm.Mesh | None) -> sm.DTensor:
-        from shardmesh.torch import _layout_of, _pack
+        layout = self._layout(tensor, mesh)
+        if self._loans and (view := self._loans.of(tensor, layout)) is not None:
+            return view
+        from shardmesh.torch import _pack
 
-        local = local_of(tensor)
+        return _pack(local_of(tensor), layout, tensor.shape)
+
+    def _layout(self, tensor: torch.Tensor, mesh: sm.Mesh | None) -> sm.Layout:
         if isinstance(tensor, DTensor):
             if (layout := self._layouts.get(tensor._spec)) is None:
+                from shardmesh.torch import _layout_of
+
                 layout = self._layouts[tensor._spec] = _layout_of(tensor, self._order)
-            return _pack(local, layout, tensor.shape)
-        kind = "GPU" if local.is_cuda else "CPU"
+            return layout
+        kind = "GPU" if tensor.is_cuda else "CPU"
         if mesh is not None and mesh.device_type() == kind:
-            layout = sm.Layout([None] * local.ndim, mesh)
-        else:  # In a job, each process calls its one GPU number 0.
-            alone = local.is_cuda and sm.num_clients() == 1
-            layout = self._own_device(kind, local.device.index if alone else 0)
-        return _pack(local, layout, local.shape)
+            return sm.Layout([None] * tensor.ndim, mesh)
+        # In a job, each process calls its one GPU number 0.
+        alone = tensor.is_cuda and sm.num_clients() == 1
+        return self._own_device(kind, tensor.get_device() if alone else 0)
 
     def _module(self, module: torch.nn.Module, prefix: str) -> tuple[Any, Restore]:
         inner: Any = unwrap(module)

@@ -45,9 +45,9 @@ def _state_of(model: Model) -> dict[str, torch.Tensor]:
     }
 
 
-def _whereabouts(tensor: torch.Tensor) -> tuple[object, ...]:
+def whereabouts(tensor: torch.Tensor) -> tuple[object, ...]:
     if isinstance(tensor, DTensor):
-        return (*_whereabouts(tensor._local_tensor), tensor._spec)
+        return (*whereabouts(tensor._local_tensor), tensor._spec)
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         tensor = local_of(tensor)
     storage = tensor.untyped_storage().nbytes()
@@ -128,7 +128,7 @@ class _Side:
     def _look_up(self) -> dict[str, torch.Tensor]:
         """Returns the tensors, which the caller keeps until the sync has ended."""
         state = _state_of(self._model)
-        seen: list[object] = [(name, _whereabouts(tensor)) for name, tensor in state.items()]
+        seen: list[object] = [(name, whereabouts(tensor)) for name, tensor in state.items()]
         if seen != self._seen:
             self._seen = None
             views = {}

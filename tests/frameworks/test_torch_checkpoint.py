@@ -337,3 +337,28 @@ def test_real_models_load_into_themselves(name, kind):
     model = auto.from_config(transformers.AutoConfig.from_pretrained(name), dtype=torch.float32)
     smt.load(Path(hub.hf_hub_download(name, "model.safetensors")).parent, model)
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_snapshots_follow_tensors_that_change_move_and_are_freed(tmp_path):
+    state = {"a": torch.zeros(1 << 20, device="cuda"), "b": torch.zeros(4, 6, device="cuda")}
+    changes = [
+        lambda: state["a"].add_(1),
+        lambda: state["a"].add_(1),
+        lambda: state.update(b=torch.arange(24.0, device="cuda").view(6, 4).T),
+        lambda: state.update(b=state["b"].T, a=state["a"].view(torch.int32)),
+    ]
+    for number, change in enumerate(changes):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)
+            change()
+            expected = {name: tensor.clone() for name, tensor in state.items()}
+            pending = smt.save_async(tmp_path / str(number), state)
+            state["a"].sub_(7)
+        pending.wait()
+        torch.cuda.synchronize()
+        blank = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+        torch.testing.assert_close(smt.load(tmp_path / str(number), blank), expected)
+    state["a"].untyped_storage().resize_(0)
+    with pytest.raises(sm.InvalidArgumentError, match="has been freed"):
+        smt.save_async(tmp_path / "freed", state)
