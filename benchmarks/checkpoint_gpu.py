@@ -17,7 +17,7 @@ from common import Row
 
 import shardmesh as sm
 
-REPEATS = 5
+REPEATS = 3
 LAYER = [(1024, 4096)] * 3 + [(4096, 1024)] + [(1024,)] * 2
 LAYERS = 128
 
@@ -25,7 +25,7 @@ LAYERS = 128
 def run(_slow_peers: bool) -> Iterator[Row]:
     import torch
     import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+    from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
     import shardmesh.torch as smt
 
@@ -34,7 +34,7 @@ def run(_slow_peers: bool) -> Iterator[Row]:
     state = {name: torch.randn(shape, device="cuda") for name, shape in shapes.items()}
     flat = torch.empty(sum(t.nbytes for t in state.values()), dtype=torch.uint8, device="cuda")
     pinned = torch.empty_like(flat, device="cpu", pin_memory=True)
-    stager = DefaultStager(StagingOptions(use_shared_memory=False, use_async_staging=False))
+    stager = BlockingAsyncStager(cache_staged_state_dict=True)  # PyTorch 2.11's other cannot.
 
     def copy(_: Path) -> Callable[[], object]:
         pinned.copy_(flat, non_blocking=True)

@@ -87,5 +87,6 @@ def on_gpus(_slow_peers: bool) -> Iterator[Row]:
                 check_moments(view.float(), *moments)
             ours, theirs = gpu.gpu_seconds(make), gpu.gpu_seconds(peer)
             beside = {"GB/s": out.nbytes / ours / 1e9}
-            yield Row(f"{name}, {dtype}, 16384x16384", ours / theirs, "x PyTorch", beside=beside)
+            case = f"{name}, {dtype}, 16384x16384"
+            yield Row(case, ours / theirs, "x PyTorch", 1.1, beside=beside)
     yield iterator_overhead(torch)

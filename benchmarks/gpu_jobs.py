@@ -48,7 +48,11 @@ def limit_seconds(bytes_read: int, bytes_written: int) -> float:
 
 def shard_of(whole: Any, layout: sm.Layout, position: int) -> Any:
     for dim, ranges in enumerate(layout.shard_ranges(whole.shape, position)):
-        whole = torch.cat([whole.narrow(dim, a, b - a) for a, b in ranges or [(0, 0)]], dim)
+        if len(ranges) == 1:
+            whole = whole.narrow(dim, ranges[0][0], ranges[0][1] - ranges[0][0])
+            continue
+        indices = [index for start, stop in ranges for index in range(start, stop)]
+        whole = whole.index_select(dim, torch.tensor(indices, dtype=torch.int64, device="cuda"))
     return whole
 
 
@@ -84,12 +88,19 @@ class Job:
             out = sm.pack([v.reshape(v.shape[::-1]).T for v in views(out)], dst)
         return Job(source, out, whole.bfloat16())
 
-    def check(self) -> None:
-        """Compares the result, then spoils it for the next contender."""
-        for position, actual in enumerate(views(self.out)):
+    def compare(self, shards: list[Any]) -> None:
+        for position, actual in enumerate(shards):
             if not torch.equal(actual, shard_of(self.expected, self.out.layout, position)):
                 raise AssertionError(f"wrong values in {self.out} at position {position}")
-            actual.fill_(math.nan)
+
+    def spoil(self) -> None:
+        for shard in views(self.out):
+            shard.fill_(0 if shard.dtype == torch.uint8 else math.nan)
+
+    def check(self) -> None:
+        """Compares the result, then spoils it for the next contender."""
+        self.compare(views(self.out))
+        self.spoil()
 
 
 def time_checked(work: Work, jobs: list[Job]) -> float:

@@ -13,6 +13,9 @@ import shardmesh as sm
 
 SUITES = {
     "gpu": ("gpu", "run"),
+    "random-gpu": ("random_gpu", "run"),
+    "first-calls": ("first_calls", "run"),
+    "bus": ("bus", "run"),
     "host": ("host", "run"),
     "cpu": ("cpu", "run"),
     "planning": ("planning", "run"),
@@ -41,6 +44,9 @@ SUITES = {
 NEED_GPU = {
     "gpu",
     "creation-gpu",
+    "random-gpu",
+    "first-calls",
+    "bus",
     "host",
     "ranks-gpu",
     "links-gpu",

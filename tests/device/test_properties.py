@@ -97,3 +97,12 @@ def test_hundreds_of_segments_of_a_few_sizes(device_type, options):
     for component, coordinate in zip(sm.unpack(fused), ref.coordinates(axes), strict=True):
         assert_same_bits(component.numpy(), ref.shard(whole, [split], axes, coordinate))
     assert_same_bits(fused.numpy(), whole)
+
+
+def test_a_device_keeps_its_own_copy_of_what_it_has():
+    mesh = sm.create_mesh({"x": 2})
+    replicas = [np.full((3, 4), value, np.int32) for value in (7, 8)]
+    moved = sm.relayout(
+        sm.pack(replicas, sm.Layout([None, None], mesh)), sm.Layout([None, "x"], mesh)
+    )
+    assert moved.numpy().tolist() == [[7, 7, 8, 8]] * 3
