@@ -24,6 +24,7 @@ TEST(ThreadPoolTest, EachIndexRunsOnceAndBeforeItsJobReturns) {
   run_jobs(true);
   const auto rival = std::async(std::launch::async, run_jobs, true);
   run_jobs(false);
+  rival.wait();
 }
 
 }  // namespace
