@@ -9,7 +9,6 @@
 #include <map>
 #include <numeric>
 #include <optional>
-#include <ranges>
 #include <tuple>
 
 namespace shardmesh::box {
@@ -314,8 +313,10 @@ class Weaver {
     }
     draft.shared_bytes = header_bytes(ports);
     draft.originals = originals;
+    bool has_replicas = false;
     for (std::size_t p = 0; p < ports.size(); ++p) {
       const Port& port = ports[p];
+      has_replicas = has_replicas || originals[p] != p;
       const auto strides = outer(port.first().strides);
       auto& operands = port.written() ? draft.op.destinations : draft.op.sources;
       operands.push_back(
@@ -329,7 +330,6 @@ class Weaver {
     }
     draft.by_destination = sharing(ports[draft.op.sources.size()]) < sharing(ports[0]);
     const std::int64_t sharers = kMostVectorColumns / std::ssize(draft.columns);
-    const bool has_replicas = !std::ranges::equal(originals, std::views::iota(0UL, ports.size()));
     if (draft.unit == kVector && sharers > 0 && !has_replicas) {
       draft.path = Path::kWovenVectors;
       draft.shared_bytes = 0;
