@@ -151,7 +151,9 @@ class Publishing {
         stock = (snapshots_[named.offer()] = std::move(spare)).stock();
       }
       spare = {};
-      offers.set(named.offer(), Offers::Stage::kHeld, std::make_shared<Offer>(stock, nullptr));
+      const double timeout = std::max(options.timeout.value_or(0), timeout_);
+      offers.set(named.offer(), Offers::Stage::kHeld,
+                 std::make_shared<Offer>(stock, nullptr, timeout));
     } catch (const OutOfMemory& error) {
       no_memory_ = std::make_exception_ptr(OutOfMemory(std::string("publish: ") + error.what()));
       *request.mutable_step()->mutable_problem() =

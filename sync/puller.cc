@@ -104,7 +104,7 @@ void Puller::plan(const std::shared_ptr<const wire::Copy>& published, const wire
     *own->mutable_catalogue() = catalogue_of(stock_->holdings(), shelf_);
     own_catalogue_ = std::move(own);
   }
-  offer_ = std::make_shared<Offer>(stock_, own_catalogue_);
+  offer_ = std::make_shared<Offer>(stock_, own_catalogue_, deadline.seconds());
   source_.offers().set(ticket_, Offers::Stage::kListed, offer_);
   find_neighbours(grant, deadline);
   update_plan();

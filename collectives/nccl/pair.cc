@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
+#include <utility>
 
 #include "shardmesh/collectives/background.h"
 #include "shardmesh/collectives/nccl/nccl_api.h"
@@ -49,8 +50,8 @@ class LargeBlocksMapped {
 
   static void change(int step) {
     constexpr int kFirstThreshold = 128 << 10;
-    constexpr int kLastThreshold = 32
-                                   << 20;  // Which glibc itself reaches as large blocks are freed.
+    // Glibc itself reaches this one as large blocks are freed.
+    constexpr int kLastThreshold = 32 << 20;
     if (environment("MALLOC_MMAP_THRESHOLD_")) return;
     auto& users = per_process<Users>();
     const std::lock_guard lock(users.mutex);
@@ -61,14 +62,16 @@ class LargeBlocksMapped {
 };
 
 /// What a pair shares with its thread.
+///
+/// A kernel whose peer has died spins until it is aborted. Meanwhile, a thread that waits for the
+/// GPU inside the driver can hold up the CUDA calls of all others. So from the launch to the abort,
+/// the threads that decide on an abort make no CUDA call.
 class PairEnd {
  public:
   PairEnd(int gpu, bool sends) : gpu_(gpu), sends_(sends) {}
 
   /// NCCL connects at the first message, so this passes a byte.
   void connect(const ncclUniqueId& id, const std::future<void>& dropped) {
-    const cuda::DeviceScope scope(gpu_);
-    const cuda::OutsideCapture outside;
     const LargeBlocksMapped mapped;
     const auto while_wanted = [&] {
       if (dropped.wait_for(kPairPoll) == std::future_status::ready)
@@ -83,15 +86,15 @@ class PairEnd {
     post(greeting_, 1, queue);
     while (!is_idle()) while_wanted();
     // A kernel that waits for the peer holds up whoever synchronises the GPU.
-    const std::unique_ptr<Marker> end = queue->marker();
-    for (Stopwatch watch; !end->reached() || !is_idle(); while_wanted()) {
+    follow_kernel();
+    for (Stopwatch watch; !is_ready(kernel_) || !is_idle(); while_wanted()) {
       if (watch.read() > kGrace.count()) throw CommunicationError("NCCL's peer fell silent");
     }
+    kernel_.get();
   }
 
   void pass(const std::shared_ptr<char>& data, std::int64_t bytes, const QueuePtr& queue,
             const Pair::Patience& patience) {
-    const cuda::DeviceScope scope(gpu_);
     const auto await = [&](const auto& done) {
       wait_until([&] {
         patience();
@@ -101,17 +104,17 @@ class PairEnd {
     in_use_ = data;
     post(data.get(), bytes, queue);
     await([] { return true; });
-    const std::unique_ptr<Marker> end = queue->marker();
-    await([&] { return end->reached(); });
+    follow_kernel();
+    await([&] { return is_ready(kernel_); });
+    kernel_.get();
     await([] { return true; });  // A kernel that NCCL has given up on ends too.
     in_use_.reset();
   }
 
   /// May wait for the GPU.
   void abort() {
-    const cuda::DeviceScope scope(gpu_);
-    const cuda::OutsideCapture outside;
     if (comm_ != nullptr) api_.CommAbort(comm_);
+    if (kernel_.valid()) kernel_.wait();
     cudaFree(greeting_);
     in_use_.reset();
     queue_.reset();
@@ -136,6 +139,13 @@ class PairEnd {
                   : api_.Recv(data, bytes, ncclUint8, 0, comm_, stream));
   }
 
+  void follow_kernel() {
+    kernel_ = in_background([queue = queue_] {
+      const std::unique_ptr<Marker> end = queue->marker();
+      wait_until([&] { return end->reached(); });
+    });
+  }
+
   const Api& api_ = Api::get();
   int gpu_;
   bool sends_;
@@ -143,20 +153,23 @@ class PairEnd {
   void* greeting_ = nullptr;
   std::shared_ptr<char> in_use_;
   QueuePtr queue_;
+  std::future<void> kernel_;
 };
 
 class NcclPair final : public Pair {
  public:
   NcclPair(int gpu, const std::string& id_bytes, bool sends)
-      : end_(std::make_shared<PairEnd>(gpu, sends)) {
+      : gpu_(gpu), end_(std::make_shared<PairEnd>(gpu, sends)) {
     ncclUniqueId id;
     if (id_bytes.size() != sizeof(id)) throw CommunicationError("NCCL's id is malformed");
     std::memcpy(&id, id_bytes.data(), sizeof(id));
     [[maybe_unused]] static const int registered = std::atexit(EndingPairs::await);
     std::promise<void> connected;
     connected_ = connected.get_future();
-    in_background([end = end_, id, connected = std::move(connected),
+    in_background([gpu, end = end_, id, connected = std::move(connected),
                    dropped = dropping_.get_future()]() mutable {
+      const cuda::DeviceScope scope(gpu);
+      const cuda::OutsideCapture outside;
       try {
         end->connect(id, dropped);
         connected.set_value();
@@ -172,10 +185,7 @@ class NcclPair final : public Pair {
   NcclPair(const NcclPair&) = delete;
   NcclPair& operator=(const NcclPair&) = delete;
 
-  ~NcclPair() override {
-    ++per_process<EndingPairs>().count;
-    dropping_.set_value();
-  }
+  ~NcclPair() override { drop(); }
 
   bool is_connected() const override {
     if (!is_ready(connected_)) return false;
@@ -185,10 +195,24 @@ class NcclPair final : public Pair {
 
   void pass(const std::shared_ptr<char>& data, std::int64_t bytes, const QueuePtr& queue,
             const Patience& patience) override {
-    end_->pass(data, bytes, queue, patience);
+    if (!end_) throw CommunicationError("NCCL's communicator was dropped");
+    const cuda::DeviceScope scope(gpu_);
+    try {
+      end_->pass(data, bytes, queue, patience);
+    } catch (...) {
+      drop();  // The caller's cleaning up may wait for the kernel.
+      throw;
+    }
   }
 
  private:
+  void drop() {
+    if (!std::exchange(end_, nullptr)) return;
+    ++per_process<EndingPairs>().count;
+    dropping_.set_value();
+  }
+
+  int gpu_;
   std::shared_ptr<PairEnd> end_;
   std::shared_future<void> connected_;
   std::promise<void> dropping_;

@@ -13,7 +13,7 @@ namespace shardmesh::nccl {
 /// background, and is aborted there when it is dropped, so either end may drop it at any time.
 class Pair {
  public:
-  /// Called throughout a wait. It throws to end the wait, and the pair is then spoilt.
+  /// Called throughout a wait. It throws to end the wait, and the pair is then aborted.
   using Patience = std::function<void()>;
 
   virtual ~Pair() = default;

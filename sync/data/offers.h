@@ -17,12 +17,16 @@ namespace shardmesh::sync {
 /// version.
 class Offer {
  public:
-  Offer(std::shared_ptr<const Stock> stock, std::shared_ptr<const wire::Copy> catalogue)
-      : stock_(std::move(stock)), catalogue_(std::move(catalogue)) {}
+  /// `timeout` is that of its owner, in seconds.
+  Offer(std::shared_ptr<const Stock> stock, std::shared_ptr<const wire::Copy> catalogue,
+        double timeout)
+      : stock_(std::move(stock)), catalogue_(std::move(catalogue)), timeout_(timeout) {}
 
   const Stock& stock() const { return *stock_; }
   /// Only a subscriber's has one.
   const wire::Copy* catalogue() const { return catalogue_.get(); }
+
+  double timeout() const { return timeout_; }
 
   /// Throws CommunicationError once it is withdrawn.
   void check() const;
@@ -34,6 +38,7 @@ class Offer {
  private:
   std::shared_ptr<const Stock> stock_;
   std::shared_ptr<const wire::Copy> catalogue_;
+  double timeout_;
   std::atomic<bool> withdrawn_{false};
   std::shared_mutex users_;
 };

@@ -2,6 +2,7 @@
 
 #include "shardmesh/collectives/direct/locality.h"
 #include "shardmesh/collectives/nccl/pair.h"
+#include "shardmesh/core/fail.h"
 #include "shardmesh/core/wait.h"
 #include "shardmesh/sync/data/mapped.h"
 #include "shardmesh/sync/problem.h"
@@ -154,13 +155,24 @@ class Clerk {
     } else if (route_ == wire::NCCL && pair_) {
       pack(nullptr);
       reply();
-      pair_->pass(porter_->gpu_room(), bytes, porter_->queue(), [&] {
-        offer_->check();
-        if (line_.is_hung_up()) throw Hangup("the reader has gone");
-      });
+      send_over_nccl(bytes);
     } else {
       throw CommunicationError("its route has no parcels");
     }
+  }
+
+  /// The kernel waits for the reader, and holds up whoever synchronises this GPU. A snapshot stays
+  /// on offer while its owner does that, so this wait needs a limit of its own.
+  void send_over_nccl(std::int64_t bytes) {
+    constexpr double kLongestSeconds = 30;
+    const double limit = std::min(offer_->timeout(), kLongestSeconds);
+    Stopwatch watch;
+    pair_->pass(porter_->gpu_room(), bytes, porter_->queue(), [&] {
+      offer_->check();
+      if (line_.is_hung_up()) throw Hangup("the reader has gone");
+      if (watch.read() > limit)
+        fail<Timeout>("it stopped sending, since nothing was taken for {:g} s; pull again", limit);
+    });
   }
 
   void close() {

@@ -188,15 +188,31 @@ class Chaos:
         return np.min(seen, 0).tolist()
 
 
-def run(route, rounds, seed=0):
-    """Harms the subscribers for half the rounds, and then anybody but the witness."""
-    rng = random.Random(seed)
+@contextlib.contextmanager
+def started(route):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         chaos = Chaos(folder, route)
         for who in chaos.processes:
             chaos.start(who)
             stack.callback(chaos.kill, who)
         chaos.recover(120)
+        yield chaos
+
+
+def storm(route, rounds, seed):
+    """Harms only the publisher, each time as soon as all have recovered."""
+    rng, faults = random.Random(seed), collections.Counter()
+    with started(route) as chaos:
+        for _ in range(rounds):
+            faults[chaos.harm(rng, ("publisher", rng.randrange(2)))] += 1
+            chaos.recover(60)
+        return {"faults": faults, "routes": sorted(chaos.routes)}
+
+
+def run(route, rounds, seed):
+    """Harms the subscribers for half the rounds, and then anybody but the witness."""
+    rng = random.Random(seed)
+    with started(route) as chaos:
         victims = [who for who in chaos.processes if who[0] != "witness"]
         faults, growth, gained = collections.Counter(), {}, {}
         for watched, among in [(("publisher", 0), victims[2:]), (("witness", 0), victims)]:
@@ -230,9 +246,9 @@ def run(route, rounds, seed=0):
         }
 
 
-def run_apart(route, rounds):
+def run_apart(route, rounds, *flags):
     """In a process of its own, from which the others can be forked."""
-    command = [sys.executable, __file__, route, f"--rounds={rounds}"]
+    command = [sys.executable, __file__, route, f"--rounds={rounds}", *flags]
     return json.loads(subprocess.check_output(command).splitlines()[-1])
 
 
@@ -241,4 +257,6 @@ if __name__ == "__main__":
     parser.add_argument("route", choices=ROUTES)
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    print(json.dumps(run(**vars(parser.parse_args()))))
+    parser.add_argument("--storm", action="store_true", help=storm.__doc__)
+    args = parser.parse_args()
+    print(json.dumps((storm if args.storm else run)(args.route, args.rounds, args.seed)))

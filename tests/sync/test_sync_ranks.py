@@ -1,5 +1,6 @@
 """Publishers and subscribers in processes of their own: jobs, hosts, signals and faults."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -149,6 +150,49 @@ def test_ctrl_c_and_a_data_loaders_fork_do_no_harm():
     assert run_ranks(interrupted_and_forked, 1, launcher="directory") == [None]
 
 
+def frozen_while_training_goes_on():
+    import torch
+
+    rank, alone = launched_rank(), {"directory": own_folder(), "rank": 0, "size": 1}
+    layout = sm.Layout([None, None], sm.create_mesh({"x": 1}, "GPU"))
+    weight = sm.full((8192, 16384), 1 - rank, "float32", layout)
+    if rank == 0:
+        torch.cuda.synchronize()
+        with sm.Publisher({"w": weight}, timeout=5, **alone) as publisher:
+            publisher.publish(1, snapshot=True)
+            meet(2)
+            time.sleep(0.5)
+            torch.cuda.synchronize()
+            os.kill(pid_of(1), signal.SIGCONT)
+            return meet(2)
+
+    def freeze():
+        meet(2)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    subscriber = sm.Subscriber({"w": weight}, timeout=100, **alone)
+    subscriber.pull()
+    start = time.monotonic()
+    subscriber.pull(version=1)
+    freezer = threading.Timer((time.monotonic() - start) / 3, freeze)
+    freezer.start()
+    with contextlib.suppress(sm.CommunicationError):  # It may have stopped between two parcels.
+        subscriber.pull(version=1)
+    freezer.join()
+    assert subscriber.pull(version=1) == 1
+    meet(2)
+    return list(subscriber.stats()), bool(np.all(weight.numpy() == 1))
+
+
+@gpu
+def test_a_frozen_subscriber_does_not_hold_the_trainers_gpu_for_ever():
+    pytest.importorskip("torch")
+    options = {"launcher": "directory", "gpu": True, "sharing": 1}
+    counters, is_whole = run_ranks(frozen_while_training_goes_on, 2, **options)[1]
+    assert "bytes_by_nccl" in counters
+    assert is_whole
+
+
 @pytest.mark.parametrize(
     ("route", "rounds", "links"),
     [
@@ -170,3 +214,10 @@ def test_either_side_is_killed_frozen_and_restarted(route, rounds, links):
         assert threads <= 1 + neighbours, result
         assert allocated < 24 << 20, result
         assert resident < 48 << 20, result
+
+
+@gpu
+def test_publishers_die_while_the_pairs_to_the_last_are_being_aborted():
+    result = sync_chaos.run_apart("nccl", 16, "--storm")
+    assert result["routes"] == ["nccl"]
+    assert result["faults"]["kill"] + result["faults"]["freeze and kill"] >= 6
