@@ -25,8 +25,8 @@ constexpr std::string_view kMarkValue = "shards";
 /// Sets the dtype and counts the shape in its elements. Returns why it cannot, if so.
 std::string take_dtype(std::string_view text, Header::Entry& entry) {
   const auto* found = std::ranges::find(kDTypes, text);
-  if (text.starts_with("F6_"))
-    return fmt::format("shardmesh has no dtype for {}; store its bytes as U8", quote(text));
+  if (text == "F6_E2M3" || text == "F6_E3M2")
+    return fmt::format("shardmesh has no dtype for {}; store its bytes as U8", text);
   if (found == kDTypes.end()) return fmt::format("unknown dtype {}", quote(text));
   const auto dtype = static_cast<DType>(found - kDTypes.begin());
   if (dtype == DType::kFloat4E2M1FNx2) {

@@ -215,8 +215,8 @@ def test_an_odd_but_valid_file_means_what_it_does_to_the_package(tmp_path, oddit
 @pytest.mark.parametrize(
     ("dtype", "shape", "problem"),
     [
-        ("F6_E2M3", [4], "shardmesh has no dtype for 'F6_E2M3'"),
-        ("F6_E3M2", [4], "shardmesh has no dtype for 'F6_E3M2'"),
+        ("F6_E2M3", [4], "shardmesh has no dtype for F6_E2M3;"),
+        ("F6_E3M2", [4], "shardmesh has no dtype for F6_E3M2;"),
         ("F3_NEW", [8], "unknown dtype 'F3_NEW'"),
         ("F4", [2, 3], r"the rows of F4 of shape \(2, 3\) cut through a packed byte"),
     ],
