@@ -18,10 +18,11 @@ struct Window {
   const char* data = nullptr;  ///< In host memory.
 };
 
+/// Waits for data that is on its way.
+using Arrival = std::function<void()>;
 /// Sets the data of a batch of windows, which would take `buffer_bytes`, at most kStagedBytes. It
 /// must stay until the next batch is fetched. If it is still on its way, the result waits for it,
 /// and it must stay for one batch more.
-using Arrival = std::function<void()>;
 using Fetch = std::function<Arrival(std::span<Window> batch, std::int64_t buffer_bytes)>;
 
 /// The data in the given files of a catalog, in bytes.

@@ -47,7 +47,7 @@ class Sampler {
       const std::int64_t bytes = in_full_ || all <= kChunkBytes ? all : kSampleBytes;
       for (std::int64_t at = 0; at < bytes; at += kTaskBytes) {
         const Range window{at, std::min(at + kTaskBytes, bytes)};
-        if (bytes_ + window.size() > kBatchBytes) flush();
+        if (bytes_ + window.size() > kStagedBytes) flush();
         batch_.push_back(
             {{t, component.position, portion, window}, claim.shards_size() - 1, bytes_});
         bytes_ += round_up(window.size(), kWindowAlignment);

@@ -59,10 +59,6 @@ void Source::wait() {
   staging_[turn_].wait();
 }
 
-void Source::await_streams() const {
-  for (const auto& gpu : queues_.gpus()) session_->wait(*gpu.second->marker());
-}
-
 std::optional<int> Source::gpu() const { return queues_.any_gpu(); }
 
 }  // namespace shardmesh::checkpoint

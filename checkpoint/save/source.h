@@ -35,7 +35,7 @@ class Source {
   void seal() { staging_[turn_].seal(); }
   void wait();
   /// Waits for the work that was on the streams at the start, too.
-  void await_streams() const;
+  void await_streams() const { queues_.await_mark(*session_); }
 
   /// One that holds some component.
   std::optional<int> gpu() const;

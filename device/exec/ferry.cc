@@ -4,7 +4,6 @@
 #include <array>
 #include <bit>
 #include <deque>
-#include <optional>
 #include <utility>
 
 #include "shardmesh/device/exec/berth.h"
@@ -28,7 +27,7 @@ constexpr std::size_t kGpuBerths = 2;
 /// work before it is waited for first.
 void drain(const Session& session, const Queues& queues) {
   queues.mark();
-  for (const auto& gpu : queues.gpus()) session.wait(*gpu.second->marker());
+  queues.await_mark(session);
 }
 
 BoxOp flat_copy(Address to, Address from, std::int64_t bytes) {
@@ -187,20 +186,13 @@ void Ferry::run(const Session& session, std::span<void* const> bases, const Queu
   drain(session, queues);
   const CpuSeries series;
   Voyage voyage(*this, session, bases);
-  const std::optional<Queues> side =
-      num_launches_ > 1 ? std::optional(queues.fork()) : std::nullopt;
   const bool unloads = bound_ == Bound::kForHost;
-  try {
+  queues.with_second_lane(num_launches_ > 1, [&](const Queues& second) {
     for (std::size_t t = 0; t < sailings_.size() + kHostBerths; ++t) {
       if (unloads && t >= kHostBerths) voyage.work_on_host(t - kHostBerths);
-      if (t < sailings_.size())
-        voyage.depart(t, (side && t % kGpuBerths == 1 ? *side : queues)[gpu_]);
+      if (t < sailings_.size()) voyage.depart(t, (t % kGpuBerths == 1 ? second : queues)[gpu_]);
     }
-  } catch (...) {
-    if (side) queues.join(*side);
-    throw;
-  }
-  if (side) queues.join(*side);
+  });
   drain(session, queues);
 }
 

@@ -11,8 +11,6 @@
 
 namespace shardmesh {
 
-class Berth;
-
 /// Runs ops between the host's memory and one GPU's at the speed of the bus. The host's threads
 /// fill or empty one pinned berth while others cross. Once it is compiled, threads may share it.
 class Ferry {

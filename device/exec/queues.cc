@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardmesh/collectives/session.h"
 #include "shardmesh/core/fail.h"
 
 namespace shardmesh {
@@ -63,6 +64,10 @@ void Queues::mark() const {
   for (const auto& gpu : gpus_) {
     if (!gpu.second->capturing()) gpu.second->mark();
   }
+}
+
+void Queues::await_mark(const Session& session) const {
+  for (const auto& gpu : gpus_) session.wait(*gpu.second->marker());
 }
 
 }  // namespace shardmesh

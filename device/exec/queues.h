@@ -10,6 +10,8 @@
 
 namespace shardmesh {
 
+class Session;
+
 /// The queue of each GPU for one call.
 class Queues {
  public:
@@ -25,17 +27,32 @@ class Queues {
   }
   bool capturing() const;
 
-  /// Queues of the library's own that start after the work queued here so far.
-  Queues fork() const;
-  void join(const Queues& fork) const;
+  /// Calls `work(second)`. If they `overlap`, those are queues of the library's own, which start
+  /// after the work here so far, and which later work here waits for. Otherwise they are these.
+  template <class Work>
+  void with_second_lane(bool overlap, Work work) const {
+    if (!overlap) return work(*this);
+    const Queues second = fork();
+    try {
+      work(second);
+    } catch (...) {
+      join(second);
+      throw;
+    }
+    join(second);
+  }
   /// Makes later work on each queue wait for the work so far on all.
   void meet() const;
   void mark() const;
+  /// Has the host wait for the work before the last `mark`, within the session's timeout.
+  void await_mark(const Session& session) const;
 
   bool operator==(const Queues&) const = default;
 
  private:
   Queues() = default;
+  Queues fork() const;
+  void join(const Queues& fork) const;
 
   std::vector<std::pair<Memory, QueuePtr>> gpus_;
 };

@@ -172,19 +172,12 @@ void Steps::compile(Binding& binding, Pointers pointers) {
 void Steps::run(const RunContext& context, const Queues& queues, Gate* gate) const {
   if (spans_own_gpus_) queues.meet();
   // Odd rounds go on a second stream, where their packing overlaps the even rounds' exchange.
-  const std::optional<Queues> side =
-      two_lanes_ && !queues.capturing() ? std::optional(queues.fork()) : std::nullopt;
-  try {
+  queues.with_second_lane(two_lanes_ && !queues.capturing(), [&](const Queues& second) {
     bool first = true;
-    for (const Step& step : steps_) {
-      run_step(step, context, side && step.lane == 1 ? *side : queues, gate, first);
-    }
+    for (const Step& step : steps_)
+      run_step(step, context, step.lane == 1 ? second : queues, gate, first);
     if (script_) run_script(context, queues, gate);
-  } catch (...) {
-    if (side) queues.join(*side);
-    throw;
-  }
-  if (side) queues.join(*side);
+  });
   if (spans_own_gpus_) queues.meet();
 }
 
