@@ -208,7 +208,7 @@ void Reader::flush() {
   // Few reads take smaller tasks, so that every thread has some.
   std::int64_t total = 0;
   for (const Read& read : reads) total += num_elements(read.copy.extent) * size_of(read.copy.from);
-  const std::int64_t share = total / 4 / num_cpu_threads();
+  const std::int64_t share = total / 8 / num_cpu_threads();
   const std::int64_t step = std::clamp(share / kChunkBytes * kChunkBytes, kChunkBytes, kTaskBytes);
   std::vector<Task> tasks;
   for (auto first = reads.begin(), last = first; first != reads.end(); first = last) {

@@ -1,7 +1,6 @@
 #include "shardmesh/checkpoint/staging.h"
 
 #include <algorithm>
-#include <array>
 
 #include "shardmesh/checkpoint/copies.h"
 #include "shardmesh/core/fail.h"
@@ -36,20 +35,22 @@ char* Staging::reserve(std::int64_t bytes) {
   return berth_.reserve(bytes);
 }
 
-void Staging::copy(std::vector<BoxOp> copies, const char* from, char* to, Memory memory) {
-  if (!memory.is_gpu()) return copy_on_host(std::move(copies), from, to);
-  Backend& gpu = backend(memory);
+void Staging::copy(std::vector<BoxOp> copies, std::span<void* const> bases, Memory memory) {
+  Backend& mover = backend(memory);
   const QueuePtr& queue = queues_[memory];
+  if (!memory.is_gpu())
+    return mover.compile(std::move(copies), bases, Pointers::kFixed)->run(bases, queue);
   berth_.use(queue);
   if (is_one_run(copies)) {
+    const auto start = [&](const Operand& operand) {
+      return static_cast<char*>(bases[operand.address.base]) + operand.address.offset;
+    };
     const BoxOp& run = copies[0];
-    gpu.copy(to + run.destinations[0].address.offset, from + run.sources[0].address.offset,
-             run.extent[0] * size_of(run.to), queue);
-    return;
+    return mover.copy(start(run.destinations[0]), start(run.sources[0]),
+                      run.extent[0] * size_of(run.to), queue);
   }
   // The kernel reaches the pinned buffer over the bus, so the GPU needs no memory for this.
-  const std::array<void*, 2> bases = {const_cast<char*>(from), to};
-  programs_.push_back(gpu.compile(std::move(copies), bases, Pointers::kFixed));
+  programs_.push_back(mover.compile(std::move(copies), bases, Pointers::kFixed));
   programs_.back()->run(bases, queue);
 }
 

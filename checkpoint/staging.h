@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -26,8 +27,11 @@ class Staging {
 
   /// Waits for the copies so far, and returns room for at least `bytes`, with any content.
   char* reserve(std::int64_t bytes);
-  /// Runs or queues copies between the buffer and a component in `memory`.
-  void copy(std::vector<BoxOp> copies, const char* from, char* to, Memory memory);
+  /// Runs or queues copies between the buffer and components in `memory`.
+  void copy(std::vector<BoxOp> copies, std::span<void* const> bases, Memory memory);
+  void copy(std::vector<BoxOp> copies, const char* from, char* to, Memory memory) {
+    copy(std::move(copies), std::array<void*, 2>{const_cast<char*>(from), to}, memory);
+  }
   /// Notes that no more copies follow, so that `wait` need not wait for later work on the queues.
   void seal() { berth_.seal(); }
   void wait();

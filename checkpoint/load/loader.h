@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "shardmesh/checkpoint/reader.h"
@@ -29,13 +30,16 @@ class Loader {
   void finish();
 
  private:
-  /// A box of a component on a GPU, which is staged as windows of its dense form.
+  /// A box that is staged as windows of its dense form, and fills components on GPUs.
   struct Upload {
-    Tensor component;
-    std::vector<Read> reads;
-    BoxOp copy;
+    struct Target {
+      Tensor component;
+      BoxOp copy;
+    };
 
-    std::int64_t bytes() const { return num_elements(copy.extent) * size_of(copy.to); }
+    std::vector<Read> reads;
+    std::vector<Target> targets;
+    std::int64_t bytes;
   };
   struct Part {
     std::shared_ptr<const Upload> upload;
@@ -48,8 +52,13 @@ class Loader {
   template <class Plan>
   void add_box(const DTensor& out, std::size_t c, BoxOp copy, Plan plan,
                std::vector<Upload>& uploads);
+  /// For components on GPUs that cut the stored rows into long runs, and together fill a box. That
+  /// is staged as it is stored, and the GPUs cut it. `plan(portion)` gives the reads of a portion.
+  template <class Plan>
+  static std::optional<Upload> side_by_side(const DTensor& out, Plan plan);
   void add_uploads(std::vector<Upload> uploads);
   void flush();
+  void copy_up(const Part& part, char* buffer);
 
   const Advance& advance_;
   Reader reader_;

@@ -110,6 +110,32 @@ def test_a_tensor_larger_than_the_staging_buffers(tmp_path, device_type):
     assert reports[-1] == (whole.nbytes, whole.nbytes)
 
 
+@pytest.mark.parametrize(
+    ("shape", "splits", "dtype"),
+    [
+        ((4099, 9001), [None, ["x", "y"]], "float32"),
+        ((4099, 9001), ["y", "x"], "float16"),
+        ((4099, 9001), [None, "x"], "float32"),
+        ((1, 3000017), [None, ["x", "y"]], "float32"),
+        ((300, 5, 2000), [None, ["x", "y"], None], "float64"),
+        (
+            (2000, 4096),
+            [None, sm.Split(["x", "y"], sizes=[2000, 0, 2096, 0, 0, 0, 0, 0])],
+            "float32",
+        ),
+        ((2000, 4096), [None, sm.Split(["x", "y"], sizes=[4089] + [1] * 7)], "float32"),
+    ],
+)
+def test_large_rows_load_as_columns(tmp_path, device_type, shape, splits, dtype):
+    whole = np.random.default_rng(0).random(shape, np.float32)
+    sm.save(tmp_path, {"w": spread(whole, ["x"] + [None] * (len(shape) - 1), {"x": 3})})
+    layout = sm.Layout(splits, sm.create_mesh({"x": 4, "y": 2}, device_type))
+    reports = []
+    loaded = sm.load(tmp_path, {"w": layout}, dtype=dtype, progress=lambda *r: reports.append(r))
+    assert np.array_equal(loaded["w"].numpy(), whole.astype(dtype))
+    assert reports[-1] == (sum(part.nbytes for part in sm.unpack(loaded["w"])),) * 2
+
+
 MEMORY = """
 import re, sys, numpy as np, shardmesh as sm
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
