@@ -51,9 +51,7 @@ SHARDMESH_INLINE std::uint32_t float_bytes(DType dtype) {
 SHARDMESH_INLINE void prefetch_later_turn([[maybe_unused]] const Launch& launch,
                                           [[maybe_unused]] std::uint32_t thread) {
 #if __CUDA_ARCH__ >= 900
-  // Far enough to hide the memory, and near enough that the cache still has the lines.
-  constexpr std::uint32_t kBlocksAhead = 448;
-  const Work work = work_of(launch, blockIdx.x + kBlocksAhead);
+  const Work work = work_of(launch, blockIdx.x + launch.blocks_ahead);
   if (work.first_item >= work.end_item || work.job.path != Path::kTransposed) return;
   const Place place(work);
   const std::uint32_t element = small_quotient(work.source(0).image.width, work.job.steps[1]);

@@ -282,10 +282,8 @@ class Weaver {
     }
     while (grain > 1 && fitting % grain > fitting / 4) grain /= 2;
     if (rows < all) rows = std::min(round_up(rows, grain), fitting / grain * grain);
-    return rows * payload <
-                   (op_of(ports[0]).is_plain_copy() ? kLeastTileBytes : kLeastCastTileBytes)
-               ? 0
-               : rows;
+    const bool casts = !op_of(ports[0]).is_plain_copy();
+    return rows * payload < (casts ? kLeastCastTileBytes : kLeastTileBytes) ? 0 : rows;
   }
 
   std::optional<Draft> draft_of(std::vector<Port>& ports) const {

@@ -30,6 +30,8 @@ struct Launch {
   char* const* far_bases;  ///< If set, in place of `near_bases`.
   char* near_bases[kNearBases];
   const std::uint32_t* guard;  ///< If it points to anything but 0, the kernel does nothing.
+  /// How many blocks ahead the source of a transposed tile is prefetched.
+  std::uint32_t blocks_ahead;
 };
 
 /// `N` elements that move in one access.

@@ -32,6 +32,7 @@ class CudaProgram final : public Program {
     table_ = uploader.upload({strips, jobs, views, std::as_bytes(std::span(table.columns))});
     const char* start = static_cast<const char*>(table_->data());
     launch_.grid = table.grid;
+    launch_.blocks_ahead = uploader.blocks_ahead();
     launch_.strips = reinterpret_cast<const box::Strip*>(start);
     launch_.jobs = reinterpret_cast<const box::Job*>(start + strips.size());
     launch_.views = reinterpret_cast<const box::View*>(start + strips.size() + jobs.size());
@@ -71,9 +72,26 @@ class CudaProgram final : public Program {
   box::Launch launch_{};
 };
 
+/// In thread blocks: far enough to hide the memory's latency, and near enough that the cache still
+/// has the lines. The best distance grows with the bandwidth: about 220 at an H100's 3.4 TB/s, and
+/// 350 to 450 at an H200's 4.8.
+std::uint32_t prefetch_distance(int ordinal) {
+  constexpr double kBlocksForEachTerabyte = 75;
+  int kilohertz = 0;
+  int bits = 0;
+  check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, ordinal),
+        "the memory clock");
+  check(cudaDeviceGetAttribute(&bits, cudaDevAttrGlobalMemoryBusWidth, ordinal), "the bus width");
+  const double terabytes_each_second = 2 * 1e3 * kilohertz * bits / 8 / 1e12;
+  return static_cast<std::uint32_t>(kBlocksForEachTerabyte * terabytes_each_second);
+}
+
 }  // namespace
 
-Uploader::Uploader(int ordinal) : ordinal_(ordinal), queue_(CudaQueue::create(ordinal)) {
+Uploader::Uploader(int ordinal)
+    : ordinal_(ordinal),
+      blocks_ahead_(prefetch_distance(ordinal)),
+      queue_(CudaQueue::create(ordinal)) {
   const DeviceScope scope(ordinal);
   if (const cudaError_t status = box::load_kernels(starts_early_); status != cudaSuccess) {
     fail<Unavailable>(

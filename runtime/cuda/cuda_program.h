@@ -18,12 +18,14 @@ class Uploader {
 
   int ordinal() const { return ordinal_; }
   bool kernel_starts_early() const { return starts_early_; }
+  std::uint32_t blocks_ahead() const { return blocks_ahead_; }
   /// The parts lie end to end in the result.
   std::unique_ptr<Buffer> upload(std::initializer_list<std::span<const std::byte>> parts) const;
 
  private:
   int ordinal_;
   bool starts_early_ = false;
+  std::uint32_t blocks_ahead_;
   std::shared_ptr<CudaQueue> queue_;
   std::shared_ptr<CachingAllocator> tables_ = std::make_shared<CachingAllocator>();
 };
