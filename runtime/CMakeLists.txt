@@ -11,7 +11,9 @@ if(SHARDMESH_HAS_CUDA)
   target_link_libraries(shardmesh PRIVATE CUDA::cudart_static)
   # Warning 128 is for code that only some template instances reach.
   target_compile_options(shardmesh PRIVATE
-    $<$<COMPILE_LANGUAGE:CUDA>:--threads=2 --expt-relaxed-constexpr --diag-suppress=128 -Xptxas=--warn-on-spills>)
+    $<$<COMPILE_LANGUAGE:CUDA>:--threads=2 --expt-relaxed-constexpr --diag-suppress=128>)
+  set_source_files_properties(cuda/box_kernel.cu TARGET_DIRECTORY shardmesh PROPERTIES
+    COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 else()
   target_sources(shardmesh PRIVATE cuda/no_cuda.cc)
 endif()
