@@ -10,7 +10,10 @@ target_link_libraries(shardmesh_cli PRIVATE shardmesh fmt::fmt CLI11::CLI11 Thre
 # Optimising the argument parser triples its build time and gains nothing.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 
-# pybind/CMakeLists.txt puts it in the Python package.
-if(NOT SKBUILD)
+if(SKBUILD)
+  # pybind/CMakeLists.txt adds a launcher. auditwheel would replace a program among the scripts by
+  # one of its own, which finds it only in the interpreter's own site-packages.
+  install(TARGETS shardmesh_cli DESTINATION shardmesh/bin COMPONENT python)
+else()
   install(TARGETS shardmesh_cli)
 endif()

@@ -36,9 +36,6 @@ if(SKBUILD)
   install(FILES ${messages}/layout_pb2.py ${messages}/layout_pb2.pyi DESTINATION shardmesh/proto
           COMPONENT python)
   if(SHARDMESH_CLI)
-    # auditwheel would replace a program among the scripts by a launcher of its own, which finds it
-    # only in the interpreter's own site-packages.
-    install(TARGETS shardmesh_cli DESTINATION shardmesh/bin COMPONENT python)
     install(PROGRAMS ${CMAKE_CURRENT_BINARY_DIR}/launcher/shardmesh
             DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
   endif()
