@@ -135,9 +135,12 @@ bool is_one_run(const std::vector<BoxOp>& copies) {
          copies[0].has_dense_rows();
 }
 
-void copy_on_host(std::vector<BoxOp> copies, const char* from, char* to) {
-  const std::array<void*, 2> bases = {const_cast<char*>(from), to};
+void copy_on_host(std::vector<BoxOp> copies, std::span<void* const> bases) {
   backend(Memory::host()).compile(std::move(copies), bases, Pointers::kFixed)->run(bases, nullptr);
+}
+
+void copy_on_host(std::vector<BoxOp> copies, const char* from, char* to) {
+  copy_on_host(std::move(copies), std::array<void*, 2>{const_cast<char*>(from), to});
 }
 
 ShardFinder::ShardFinder(const StoredTensor& tensor) : tensor_(tensor) {

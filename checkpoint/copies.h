@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "shardmesh/checkpoint/catalog.h"
@@ -43,6 +44,7 @@ void append_window(const BoxOp& copy, CopyEnd end, Range window, std::vector<Box
 bool is_one_run(const std::vector<BoxOp>& copies);
 
 /// Runs copies within host memory.
+void copy_on_host(std::vector<BoxOp> copies, std::span<void* const> bases);
 void copy_on_host(std::vector<BoxOp> copies, const char* from, char* to);
 
 /// Finds a stored tensor's shards by the indices that they hold.

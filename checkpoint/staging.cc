@@ -36,10 +36,9 @@ char* Staging::reserve(std::int64_t bytes) {
 }
 
 void Staging::copy(std::vector<BoxOp> copies, std::span<void* const> bases, Memory memory) {
+  if (!memory.is_gpu()) return copy_on_host(std::move(copies), bases);
   Backend& mover = backend(memory);
   const QueuePtr& queue = queues_[memory];
-  if (!memory.is_gpu())
-    return mover.compile(std::move(copies), bases, Pointers::kFixed)->run(bases, queue);
   berth_.use(queue);
   if (is_one_run(copies)) {
     const auto start = [&](const Operand& operand) {

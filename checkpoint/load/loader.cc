@@ -84,11 +84,10 @@ std::optional<Loader::Upload> Loader::side_by_side(const DTensor& out, Plan plan
   constexpr std::int64_t kShortestRun = 1024;
   const Layout& layout = out.layout();
   const auto& components = out.form()->components;
+  if (components.size() < 2 || !components[0].form.memory.is_gpu()) return std::nullopt;
   const std::int64_t bytes = bytes_of(out);
-  if (components.size() < 2 || bytes < kTaskBytes || !layout.partial().axes.empty() ||
-      replica_axes(layout).size() > 1 || !components[0].form.memory.is_gpu()) {
+  if (bytes < kTaskBytes || !layout.partial().axes.empty() || replica_axes(layout).size() > 1)
     return std::nullopt;
-  }
   std::vector<Portion> shards;
   for (const DTensorForm::Component& component : components) {
     shards.push_back({layout.shard_ranges(out.shape(), component.position), out.dtype(),
