@@ -90,7 +90,7 @@ class Publishing {
     try {
       answer = arrive(request, Deadline("publish", patience + timeout + kGrace));
       if (!answer.has_problem())
-        answer = offer(answer, options, Deadline("publish", patience + timeout + kGrace));
+        answer = offer(answer, options, patience, Deadline("publish", patience + timeout + kGrace));
     } catch (const CommunicationError& error) {
       *answer.mutable_problem() = problem_of(error);
     } catch (...) {
@@ -132,8 +132,9 @@ class Publishing {
     }
   }
 
-  /// Holds the offer that the desk has named, until the desk reports.
-  wire::FromDesk offer(const wire::FromDesk& named, const PublishOptions& options,
+  /// Holds the offer that the desk has named, until the desk reports. A reader may keep a send
+  /// waiting for `patience` seconds.
+  wire::FromDesk offer(const wire::FromDesk& named, const PublishOptions& options, double patience,
                        const Deadline& deadline) {
     Offers& offers = source_.offers();
     offers.withdraw_all_but(named.keep());
@@ -151,9 +152,8 @@ class Publishing {
         stock = (snapshots_[named.offer()] = std::move(spare)).stock();
       }
       spare = {};
-      const double timeout = std::max(options.timeout.value_or(0), timeout_);
       offers.set(named.offer(), Offers::Stage::kHeld,
-                 std::make_shared<Offer>(stock, nullptr, timeout));
+                 std::make_shared<Offer>(stock, nullptr, patience));
     } catch (const OutOfMemory& error) {
       no_memory_ = std::make_exception_ptr(OutOfMemory(std::string("publish: ") + error.what()));
       *request.mutable_step()->mutable_problem() =

@@ -170,8 +170,9 @@ class Clerk {
     pair_->pass(porter_->gpu_room(), bytes, porter_->queue(), [&] {
       offer_->check();
       if (line_.is_hung_up()) throw Hangup("the reader has gone");
-      if (watch.read() > limit)
-        fail<Timeout>("it stopped sending, since nothing was taken for {:g} s; pull again", limit);
+      if (watch.read() <= limit) return;
+      fail<Timeout>("it stopped sending, since {} bytes were not taken within {:g} s; pull again",
+                    bytes, limit);
     });
   }
 

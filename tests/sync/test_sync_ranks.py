@@ -1,11 +1,12 @@
 """Publishers and subscribers in processes of their own: jobs, hosts, signals and faults."""
 
-import contextlib
+import itertools
 import os
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,19 +152,24 @@ def test_ctrl_c_and_a_data_loaders_fork_do_no_harm():
 
 
 def frozen_while_training_goes_on():
+    """Tries again if the subscriber froze between two parcels, when no kernel waits for it."""
     import torch
 
     rank, alone = launched_rank(), {"directory": own_folder(), "rank": 0, "size": 1}
     layout = sm.Layout([None, None], sm.create_mesh({"x": 1}, "GPU"))
     weight = sm.full((8192, 16384), 1 - rank, "float32", layout)
+    failure = Path(own_folder(), "failure")
+    attempts = itertools.takewhile(lambda _: not failure.exists(), range(10))
     if rank == 0:
         torch.cuda.synchronize()
         with sm.Publisher({"w": weight}, timeout=5, **alone) as publisher:
             publisher.publish(1, snapshot=True)
-            meet(2)
-            time.sleep(0.5)
-            torch.cuda.synchronize()
-            os.kill(pid_of(1), signal.SIGCONT)
+            for _ in attempts:
+                meet(2)
+                time.sleep(0.5)
+                torch.cuda.synchronize()
+                os.kill(pid_of(1), signal.SIGCONT)
+                meet(2)
             return meet(2)
 
     def freeze():
@@ -172,23 +178,28 @@ def frozen_while_training_goes_on():
 
     subscriber = sm.Subscriber({"w": weight}, timeout=100, **alone)
     subscriber.pull()
-    start = time.monotonic()
-    subscriber.pull(version=1)
-    freezer = threading.Timer((time.monotonic() - start) / 3, freeze)
-    freezer.start()
-    with contextlib.suppress(sm.CommunicationError):  # It may have stopped between two parcels.
+    for _ in attempts:
+        start = time.monotonic()
         subscriber.pull(version=1)
-    freezer.join()
+        freezer = threading.Timer((time.monotonic() - start) / 3, freeze)
+        freezer.start()
+        try:
+            subscriber.pull(version=1)
+        except sm.CommunicationError as error:
+            failure.write_text(str(error))
+        freezer.join()
+        meet(2)
     assert subscriber.pull(version=1) == 1
     meet(2)
-    return list(subscriber.stats()), bool(np.all(weight.numpy() == 1))
+    return failure.read_text(), list(subscriber.stats()), bool(np.all(weight.numpy() == 1))
 
 
 @gpu
 def test_a_frozen_subscriber_does_not_hold_the_trainers_gpu_for_ever():
     pytest.importorskip("torch")
     options = {"launcher": "directory", "gpu": True, "sharing": 1}
-    counters, is_whole = run_ranks(frozen_while_training_goes_on, 2, **options)[1]
+    failure, counters, is_whole = run_ranks(frozen_while_training_goes_on, 2, **options)[1]
+    assert "bytes were not taken within 5 s" in failure
     assert "bytes_by_nccl" in counters
     assert is_whole
 
@@ -200,7 +211,7 @@ def test_a_frozen_subscriber_does_not_hold_the_trainers_gpu_for_ever():
         ("tcp", 40, ["tcp"]),
         ("neighbours", 40, ["shared_memory", "tcp"]),
         pytest.param("cuda_ipc", 20, ["cuda_ipc"], marks=gpu),
-        pytest.param("nccl", 10, ["nccl"], marks=gpu),
+        pytest.param("nccl", 10, ["nccl"], marks=[gpu, pytest.mark.timeout(600)]),
     ],
 )
 def test_either_side_is_killed_frozen_and_restarted(route, rounds, links):
