@@ -55,7 +55,7 @@ def inventory(pid):
     for path in [*Path(f"/proc/{pid}/fd").iterdir(), *Path(f"/proc/{pid}/task").glob("*/comm")]:
         with contextlib.suppress(OSError):
             name = f"thread {path.read_text()}" if path.name == "comm" else os.readlink(path)
-            kinds[re.sub(r"\d+", "", name).strip()] += 1
+            kinds[re.sub(r"\d+|(?<=/nccl-)\w+", "", name).strip()] += 1
     return kinds
 
 
@@ -223,8 +223,9 @@ def run(route, rounds, seed):
                 faults[chaos.harm(rng, rng.choice(among))] += 1
                 chaos.recover(60)
             after = chaos.least_usage(watched)
-            # NCCL's own monitor goes on dialling a dead process for a minute.
-            deadline = time.monotonic() + 75 * (route == "nccl")
+            # NCCL's own monitor dials a dead process for a minute, and keeps the detours that it
+            # opened meanwhile for another.
+            deadline = time.monotonic() + 150 * (route == "nccl")
             while after[0] > before[0] + 2 and time.monotonic() < deadline:
                 after = chaos.least_usage(watched)
             growth[watched[0]] = np.subtract(after, before).tolist()
