@@ -59,7 +59,8 @@ class NamedStream {
 };
 
 /// Its own communicators are non-blocking, so no NCCL call holds the mutex for long, and the
-/// watchdog can abort them at any time.
+/// watchdog can abort them at any time. An abort that waits for the GPU holds up other threads'
+/// CUDA calls, so it makes none of its own under the mutex.
 class NcclLink final : public JobLink {
  public:
   NcclLink(Standing& starting, int gpu, const Fixed& fixed)
@@ -118,7 +119,7 @@ class NcclLink final : public JobLink {
     standing.check();
     Comm& comm = comms_.at(key_);
     comm_ = comm.handle;
-    if (queue->capturing()) roster_.keep_for_good(key_);
+    if (queue->capturing()) return roster_.keep_for_good(key_);
     comm.last_queue = queue;
   }
 
@@ -180,7 +181,7 @@ class NcclLink final : public JobLink {
   struct Comm {
     ncclComm_t handle;
     const Standing* owner = nullptr;  // Null if it serves all.
-    QueuePtr last_queue;
+    QueuePtr last_queue;              // The backend has it too, so dropping it calls no CUDA.
 
     bool serves(const Standing& standing) const { return owner == nullptr || owner == &standing; }
   };
@@ -213,11 +214,15 @@ class NcclLink final : public JobLink {
   }
 
   void close(Roster::Group guest) {
+    const auto last_queue = [&] {
+      const std::lock_guard lock(mutex_);
+      return comms_.contains(guest) ? comms_.at(guest).last_queue : nullptr;
+    };
     standing_->wait("work on its GPU", [&] {
+      if (const QueuePtr last = last_queue(); last && !last->idle()) return false;
       const std::lock_guard lock(mutex_);
       const auto found = comms_.find(guest);  // Unless its owner has failed meanwhile.
       if (found == comms_.end()) return true;
-      if (found->second.last_queue && !found->second.last_queue->idle()) return false;
       std::erase_if(aborts_, [](const auto& aborted) { return is_ready(aborted); });
       aborts_.push_back(in_background([comm = comms_.extract(found).mapped().handle, gpu = gpu_] {
         const cuda::DeviceScope scope(gpu);

@@ -232,6 +232,50 @@ def test_a_lost_rank_fails_only_the_communicators_that_it_is_in(link):
     assert ["rank 2 has been silent" in error for error in errors if error] == [True] * 3
 
 
+def lose_a_rank_while_a_kernel_waits_for_another(fate):
+    """Aborting the communicator with rank 1 may wait in the driver for the kernel with rank 2."""
+    sm.initialize(timeout=60, liveness=4)
+    rank = sm.client_id()
+    layouts = [
+        sm.Layout([None, None], sm.create_mesh({"x": 1}, "GPU", clients=[r])) for r in range(3)
+    ]
+    received = sm.zeros(WHOLE.shape, "float32", layouts[0])
+    for peer in {0: [1, 2], 1: [1], 2: [2]}[rank]:
+        transfer = sm.Transfer(sm.distribute(WHOLE, layouts[peer]), received)
+        transfer.run()
+    sm.synchronize()
+    meet(3)
+    time.sleep([0, 0.5, 8][rank])
+    if rank == 1 or (rank == 2 and fate == "killed"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        for _ in range(40):
+            transfer.run()
+            time.sleep(0.2 * (rank == 0))
+        sm.synchronize()
+    except sm.CommunicationError as error:
+        return str(error)
+    return rank != 0 or np.array_equal(received.numpy(), WHOLE)
+
+
+@gpu
+@pytest.mark.parametrize("fate", ["late", "killed"])
+def test_a_rank_is_lost_while_a_kernel_waits_for_another(fate):
+    results = run_ranks(
+        lose_a_rank_while_a_kernel_waits_for_another,
+        3,
+        fate,
+        launcher="directory",
+        victim=1 if fate == "late" else [1, 2],
+        timeout=50,
+        **on("nccl"),
+    )
+    if fate == "late":
+        assert results == [True, None, True]
+    else:
+        assert "rank 2 has been silent" in results[0]
+
+
 def shut_down_beside_a_busy_thread():
     errors = []
 

@@ -86,8 +86,10 @@ def run_ranks(
 ):
     """Calls `function(*args)` on `size` ranks; arguments and results pass as JSON.
 
-    Every rank must return and then exit cleanly, except `victim`, whose result is None.
+    Every rank must return and then exit cleanly, except `victim`, whose result is None. That may
+    be a list of ranks.
     """
+    victims = victim if isinstance(victim, list) else [victim]
     with tempfile.TemporaryDirectory() as name, open(Path(name) / "log", "w+") as log:
         folder = Path(name)
         call = [inspect.getfile(function), function.__name__, json.dumps(args), name]
@@ -104,7 +106,7 @@ def run_ranks(
             subprocess.Popen(argv, env=base | own, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             for argv, own in _commands(launcher, size, command, folder, victim is not None)
         ]
-        survivors = [rank for rank in range(size) if rank != victim]
+        survivors = [rank for rank in range(size) if rank not in victims]
 
         def pids(ranks):
             files = [folder / f"pid.{rank}" for rank in ranks]
