@@ -60,7 +60,7 @@ class NamedStream {
 
 /// Its own communicators are non-blocking, so no NCCL call holds the mutex for long, and the
 /// watchdog can abort them at any time. An abort that waits for the GPU holds up other threads'
-/// CUDA calls, so it makes none of its own under the mutex.
+/// CUDA calls, so only NCCL may call CUDA under the mutex.
 class NcclLink final : public JobLink {
  public:
   NcclLink(Standing& starting, int gpu, const Fixed& fixed)
