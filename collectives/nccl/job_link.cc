@@ -224,12 +224,11 @@ class NcclLink final : public JobLink {
       const auto found = comms_.find(guest);  // Unless its owner has failed meanwhile.
       if (found == comms_.end()) return true;
       std::erase_if(aborts_, [](const auto& aborted) { return is_ready(aborted); });
-      aborts_.push_back(in_background([comm = comms_.extract(found).mapped().handle, gpu = gpu_] {
-        const cuda::DeviceScope scope(gpu);
+      const auto finalize = [](ncclComm_t comm) {
         Api::get().CommFinalize(comm);
         await_queued(comm, Clock::now() + kGrace);
-        Api::get().CommAbort(comm);
-      }));
+      };
+      aborts_.push_back(abort_in_background(comms_.extract(found).mapped().handle, gpu_, finalize));
       return true;
     });
   }

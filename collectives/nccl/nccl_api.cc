@@ -1,10 +1,15 @@
 #include "shardmesh/collectives/nccl/nccl_api.h"
 
+#include <atomic>
+#include <cstdlib>
+
 #include "shardmesh/collectives/background.h"
 #include "shardmesh/collectives/library_info.h"
 #include "shardmesh/collectives/nccl/nccl_job.h"
 #include "shardmesh/core/fail.h"
+#include "shardmesh/core/per_process.h"
 #include "shardmesh/core/text.h"
+#include "shardmesh/core/wait.h"
 #include "shardmesh/runtime/cuda/context.h"
 
 namespace shardmesh {
@@ -15,6 +20,20 @@ std::vector<std::string> library_names() {
   if (const auto chosen = environment("SHARDMESH_NCCL_LIBRARY")) return {*chosen};
   return {"libnccl.so.2", "/usr/local/cuda/lib64/libnccl.so.2"};
 }
+
+/// The communicators that are being ended.
+struct Endings {
+  std::atomic<int> count = 0;
+  std::atomic<bool> will_be_awaited = false;
+
+  static void await() {
+    auto& own = per_process<Endings>();
+    own.will_be_awaited = false;  // A later handler may end more.
+    const Clock::time_point deadline = Clock::now() + own.count.load() * kGrace;
+    while (own.count > 0 && Clock::now() < deadline)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+};
 
 }  // namespace
 
@@ -45,9 +64,19 @@ void Api::check(ncclResult_t status) const {
   if (status != ncclSuccess) throw CommunicationError(describe(status));
 }
 
-std::future<void> abort_in_background(ncclComm_t comm, int gpu) {
-  return in_background([comm, gpu] {
+std::shared_ptr<void> delay_exit() {
+  auto& endings = per_process<Endings>();
+  // Registered after the handlers of NCCL and CUDA, so that it runs before them.
+  if (!endings.will_be_awaited.exchange(true)) std::atexit(Endings::await);
+  ++endings.count;
+  return {&endings, [](Endings* counted) { --counted->count; }};
+}
+
+std::future<void> abort_in_background(ncclComm_t comm, int gpu, void (*first)(ncclComm_t)) {
+  return in_background([comm, gpu, first, delay = delay_exit()]() mutable {
+    const auto held = std::move(delay);  // The future would keep a capture alive.
     const cuda::DeviceScope scope(gpu);
+    if (first != nullptr) first(comm);
     Api::get().CommAbort(comm);
   });
 }

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <future>
+#include <memory>
 #include <span>
 
 #include "shardmesh/collectives/link.h"
@@ -63,8 +64,13 @@ struct Api {
 /// How long to wait for NCCL to wind a communicator up.
 inline constexpr std::chrono::seconds kGrace{5};
 
+/// Hold the result while a communicator is being ended in the background. NCCL crashes if that runs
+/// into its own end or CUDA's, so the process waits at exit, up to `kGrace` for each.
+std::shared_ptr<void> delay_exit();
+
 /// On a thread of its own: an abort waits for the GPU, where another communicator's kernel may be
-/// stuck until that one is aborted too.
-std::future<void> abort_in_background(ncclComm_t comm, int gpu);
+/// stuck until that one is aborted too. That thread calls `first` before it aborts.
+std::future<void> abort_in_background(ncclComm_t comm, int gpu,
+                                      void (*first)(ncclComm_t) = nullptr);
 
 }  // namespace shardmesh::nccl

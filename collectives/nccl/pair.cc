@@ -2,8 +2,6 @@
 
 #include <malloc.h>
 
-#include <atomic>
-#include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <utility>
@@ -21,16 +19,8 @@ namespace {
 
 constexpr std::chrono::milliseconds kPairPoll(1);
 
-/// The pairs that are being aborted, which must not run into CUDA's own end.
-struct EndingPairs {
-  std::atomic<int> count = 0;
-
-  static void await() {
-    const Clock::time_point deadline = Clock::now() + kGrace;
-    while (per_process<EndingPairs>().count > 0 && Clock::now() < deadline)
-      std::this_thread::sleep_for(kPairPoll);
-  }
-};
+/// Becomes ready when a pair is dropped, and then holds a `delay_exit()`.
+using Dropped = std::future<std::shared_ptr<void>>;
 
 /// NCCL takes 100 MB from malloc for each communicator, on threads of its own, and touches little
 /// of it. From glibc's arenas, all that would be cleared, and kept after the abort. So while any
@@ -71,7 +61,7 @@ class PairEnd {
   PairEnd(int gpu, bool sends) : gpu_(gpu), sends_(sends) {}
 
   /// NCCL connects at the first message, so this passes a byte.
-  void connect(const ncclUniqueId& id, const std::future<void>& dropped) {
+  void connect(const ncclUniqueId& id, const Dropped& dropped) {
     const LargeBlocksMapped mapped;
     const auto while_wanted = [&] {
       if (dropped.wait_for(kPairPoll) == std::future_status::ready)
@@ -163,7 +153,6 @@ class NcclPair final : public Pair {
     ncclUniqueId id;
     if (id_bytes.size() != sizeof(id)) throw CommunicationError("NCCL's id is malformed");
     std::memcpy(&id, id_bytes.data(), sizeof(id));
-    [[maybe_unused]] static const int registered = std::atexit(EndingPairs::await);
     std::promise<void> connected;
     connected_ = connected.get_future();
     in_background([gpu, end = end_, id, connected = std::move(connected),
@@ -178,8 +167,7 @@ class NcclPair final : public Pair {
         connected.set_exception(std::make_exception_ptr(CommunicationError(error.what())));
       }
       end->abort();
-      dropped.wait();
-      --per_process<EndingPairs>().count;
+      dropped.get().reset();
     });
   }
   NcclPair(const NcclPair&) = delete;
@@ -207,15 +195,13 @@ class NcclPair final : public Pair {
 
  private:
   void drop() {
-    if (!std::exchange(end_, nullptr)) return;
-    ++per_process<EndingPairs>().count;
-    dropping_.set_value();
+    if (std::exchange(end_, nullptr)) dropping_.set_value(delay_exit());
   }
 
   int gpu_;
   std::shared_ptr<PairEnd> end_;
   std::shared_future<void> connected_;
-  std::promise<void> dropping_;
+  std::promise<std::shared_ptr<void>> dropping_;
 };
 
 }  // namespace

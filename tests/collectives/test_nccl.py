@@ -126,6 +126,22 @@ def test_a_process_keeps_a_bounded_number_of_communicators():
     assert run_ranks(many_groups, 4, gpu=True) == [[25, 20]] * 4
 
 
+def leave_with_slow_aborts():
+    sm.initialize(timeout=120)
+    source, columns = rows_and_columns()
+    for channel in "abcdefgh":
+        with sm.channel(channel):
+            np.testing.assert_array_equal(sm.relayout(source, columns).numpy(), WHOLE)
+    spied("aborts_are_slow").value = 1
+    return spied("communicators_joined").value
+
+
+@pytest.mark.usefixtures("_spy")
+def test_a_process_waits_at_exit_for_aborts_that_outlast_its_shutdown():
+    """A busy GPU makes them slow. The spy fails the process if one is left."""
+    assert min(run_ranks(leave_with_slow_aborts, 2, launcher="torchrun", gpu=True)) >= 8
+
+
 def on_the_per_thread_stream():
     import torch
 
