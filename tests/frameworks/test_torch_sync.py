@@ -263,11 +263,12 @@ def share_and_free():
             state["w"] = torch.full((1 << 28,), float(version), device="cuda")
             assert publisher.publish(version).delivered
         torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info()[0]
+        least = torch.cuda.mem_get_info()[0]
         state.clear()
         torch.cuda.empty_cache()
         deadline = time.monotonic() + 20
-        while torch.cuda.mem_get_info()[0] < free + (1 << 29):
+        while (free := torch.cuda.mem_get_info()[0]) < least + (1 << 29):
+            least = min(least, free)  # The figure is the whole GPU's, and others may take some.
             assert time.monotonic() < deadline, "the subscriber keeps the memory"
             time.sleep(0.05)
     meet(2)
