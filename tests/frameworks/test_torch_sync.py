@@ -263,12 +263,11 @@ def share_and_free():
             state["w"] = torch.full((1 << 28,), float(version), device="cuda")
             assert publisher.publish(version).delivered
         torch.cuda.empty_cache()
-        least = torch.cuda.mem_get_info()[0]
+        free = torch.cuda.mem_get_info()[0]
         state.clear()
         torch.cuda.empty_cache()
         deadline = time.monotonic() + 20
-        while (free := torch.cuda.mem_get_info()[0]) < least + (1 << 29):
-            least = min(least, free)  # The figure is the whole GPU's, and others may take some.
+        while torch.cuda.mem_get_info()[0] < free + (1 << 29):
             assert time.monotonic() < deadline, "the subscriber keeps the memory"
             time.sleep(0.05)
     meet(2)
