@@ -7,7 +7,7 @@
 namespace shardmesh {
 
 /// Runs a call that may block for ever on a thread of its own. Unlike std::async's, the result can
-/// be dropped without waiting.
+/// be dropped without waiting. The call's captures live until it has ended and that result is gone.
 template <class Call>
 auto in_background(Call call) {
   std::packaged_task<decltype(call())()> task(std::move(call));

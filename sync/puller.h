@@ -33,7 +33,8 @@ class Puller {
   /// Ends the pull. If it failed in the middle of the reading, it drops all connections.
   void end();
 
-  /// Between pulls: lets go of the memory of sources that have freed it or ended.
+  /// Lets go of the memory of sources that have freed it or ended. Another thread may call it,
+  /// except from `plan` to `end`.
   void tend();
 
   const SubscriberStats& stats() const { return stats_; }

@@ -115,9 +115,12 @@ class Subscribing {
 
   std::int64_t pull(const PullOptions& options) {
     const Deadline deadline("pull", options.timeout.value_or(timeout_));
-    const std::lock_guard lock(pulling_);
+    std::unique_lock lock(pulling_, std::defer_lock);
     try {
-      const std::int64_t version = take_offer(options, deadline);
+      // The keeper must run meanwhile: the publisher may need the memory back to make its offer.
+      const wire::FromDesk grant = await_grant(options, deadline);
+      lock.lock();
+      const std::int64_t version = take_offer(grant, options, deadline);
       puller_.end();
       progress_->set(version, puller_.stats());
       return version;
@@ -168,7 +171,7 @@ class Subscribing {
     }
   }
 
-  std::int64_t take_offer(const PullOptions& options, const Deadline& deadline) {
+  wire::FromDesk await_grant(const PullOptions& options, const Deadline& deadline) {
     puller_.buffers().await("Subscriber", options.streams, Access::kWrite,
                             [&] { deadline.check("the GPU's work on the tensors"); });
     wire::ToDesk request = ask(Ask::PULL);
@@ -179,7 +182,11 @@ class Subscribing {
         fmt::format("{} to be offered{}",
                     options.version ? fmt::format("version {}", *options.version) : "a new version",
                     meeting_.size() > 1 ? ", and for all ranks of this subscriber to pull" : "");
-    const wire::FromDesk grant = meeting_.call_desk(request, line_, deadline, what);
+    return meeting_.call_desk(request, line_, deadline, what);
+  }
+
+  std::int64_t take_offer(const wire::FromDesk& grant, const PullOptions& options,
+                          const Deadline& deadline) {
     const double start = deadline.elapsed();
     forget();
 
@@ -237,7 +244,7 @@ class Subscribing {
   std::shared_ptr<const wire::Copy> published_;
   std::uint64_t offer_ = 0;  // That the tensors hold.
 
-  std::mutex pulling_;
+  std::mutex pulling_;  // Keeps the keeper from the puller's feeds.
   Puller puller_;
   std::promise<void> closing_;
   std::future<void> keeper_;

@@ -52,7 +52,7 @@ class Feed {
   /// if they must be fetched. It is another object whenever they have moved.
   const std::shared_ptr<const std::vector<Inflow>>& inflows() const { return inflows_; }
 
-  /// Between pulls: follows what the source has said, and throws Hangup if it has gone.
+  /// Between readings: follows what the source has said, and throws Hangup if it has gone.
   void tend();
 
   /// How often the source has been heard from.

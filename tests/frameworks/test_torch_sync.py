@@ -2,12 +2,13 @@
 
 import gc
 import os
+import signal
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from ranks import launched_rank, meet, run_ranks
+from ranks import launched_rank, meet, pid_of, run_ranks
 
 pytest.importorskip("torch")
 
@@ -244,9 +245,19 @@ def test_a_transformers_model_syncs_under_its_own_names_or_its_checkpoints():
     assert run_ranks(train_and_serve_transformers, 2, launcher="torchrun") == [None] * 2
 
 
-def share_and_free():
-    """Rank 1 maps rank 0's weights. It must not keep them when rank 0 frees them."""
+def await_free_memory(least):
+    """The figure is the whole GPU's, so nothing else may be using that."""
+    deadline = time.monotonic() + 20
+    while torch.cuda.mem_get_info()[0] < least:
+        assert time.monotonic() < deadline, "the subscriber keeps the memory"
+        time.sleep(0.05)
 
+
+def share_and_free():
+    """Rank 1 maps rank 0's weights. It must not keep them when rank 0 frees them.
+
+    It waits in `pull` when version 1 is freed, and outside the library when version 2 is.
+    """
     folder, options = os.environ["RANKS_FOLDER"], {"rank": 0, "size": 1, "timeout": 60}
     state = {"w": torch.zeros(1 << 28, device="cuda")}
     if launched_rank() == 1:
@@ -254,6 +265,7 @@ def share_and_free():
         for version in (1, 2):
             assert subscriber.pull() == version
             assert bool((state["w"] == version).all())
+            meet(2)
         meet(2)
         return subscriber.stats()
     publisher = smt.Publisher(state, directory=folder, **options)
@@ -262,14 +274,13 @@ def share_and_free():
             torch.cuda._sleep(200_000_000)
             state["w"] = torch.full((1 << 28,), float(version), device="cuda")
             assert publisher.publish(version).delivered
+        meet(2)
+        time.sleep(0.5)
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info()[0]
         state.clear()
         torch.cuda.empty_cache()
-        deadline = time.monotonic() + 20
-        while torch.cuda.mem_get_info()[0] < free + (1 << 29):
-            assert time.monotonic() < deadline, "the subscriber keeps the memory"
-            time.sleep(0.05)
+        await_free_memory(free + (1 << 29))
     meet(2)
 
 
@@ -279,3 +290,34 @@ def test_gpu_memory_is_read_in_place_and_given_back(expandable):
     env = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
     _, stats = run_ranks(share_and_free, 2, launcher="directory", gpu=True, sharing=2, env=env)
     assert stats["bytes_by_cuda_ipc"] == 2 << 30
+
+
+def share_and_die():
+    """Rank 0 is killed while rank 1 waits in `pull`. Its successor needs the memory."""
+    options = {"directory": os.environ["RANKS_FOLDER"], "rank": 0, "size": 1, "timeout": 60}
+    # Far more than the CUDA context, which is freed in any case.
+    state = {"w": torch.full((1 << 30,), float(launched_rank()), device="cuda")}
+    if launched_rank() == 0:
+        publisher = smt.Publisher(state, **options)
+        publisher.publish(1)
+        signal.pause()
+    with smt.Subscriber(state, **options) as subscriber, ThreadPoolExecutor(1) as pool:
+        assert subscriber.pull() == 1
+        assert subscriber.stats()["bytes_by_cuda_ipc"] == 4 << 30
+        pulling = pool.submit(subscriber.pull)
+        time.sleep(0.5)
+        free = torch.cuda.mem_get_info()[0]
+        os.kill(pid_of(0), signal.SIGKILL)
+        await_free_memory(free + (3 << 30))
+        with smt.Publisher({"w": torch.full_like(state["w"], 2)}, **options) as successor:
+            successor.publish(2)
+        assert pulling.result() == 2
+    return bool((state["w"] == 2).all())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("expandable", [False, True])
+def test_a_waiting_subscriber_gives_back_a_dead_trainers_gpu_memory(expandable):
+    env = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
+    options = {"launcher": "directory", "gpu": True, "sharing": 2, "victim": 0, "timeout": 120}
+    assert run_ranks(share_and_die, 2, env=env, **options) == [None, True]

@@ -4,6 +4,7 @@ import concurrent.futures
 import os
 import threading
 import time
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -171,6 +172,29 @@ def test_a_subscriber_outlives_publishers_in_any_layout(tmp_path):
             with publishing([{"w": part} for part in parts], tmp_path, 1):
                 assert pulling.result() == 1
             np.testing.assert_array_equal(out, W + life)
+
+
+@pytest.mark.parametrize("in_pull", [False, True])
+def test_a_subscriber_lets_go_of_a_publisher_that_has_ended(in_pull, tmp_path):
+    def segments():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return {line.split()[4] for line in lines if "memfd:shardmesh" in line}
+
+    others = segments()
+    with sm.Subscriber({"w": W * 0}, directory=tmp_path, timeout=60) as subscriber:
+        with publishing([{"w": W}], tmp_path, 1):
+            subscriber.pull()
+            shared = segments() - others
+            assert shared
+            if in_pull:
+                pulling = in_thread(subscriber.pull, version=2)
+                time.sleep(0.3)
+        deadline = time.monotonic() + 10
+        while (kept := shared & segments()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        with publishing([{"w": W}], tmp_path, 2):
+            assert (pulling.result() if in_pull else subscriber.pull()) == 2
+    assert not kept
 
 
 def test_the_ranks_of_a_subscriber_succeed_or_fail_together(tmp_path):
