@@ -137,7 +137,7 @@ void GpuLink::post(Seat launcher, std::uint64_t fingerprint, const Words& words)
 
 GpuLink::Seat GpuLink::await_post(std::int32_t owner, std::uint64_t fingerprint, Words& words) {
   Neighbour& from = neighbours_[owner];
-  neighbours_.expect_call(from, fingerprint, [&] { memory_.follow_notices(owner); });
+  neighbours_.expect_call(from, fingerprint, [&] { memory_.tend(owner); });
   Heading heading{};
   neighbours_.read(from, &heading, sizeof(heading));
   receive(owner, words);

@@ -32,6 +32,7 @@ GpuSharing& GpuMemory::sharing() {
 }
 
 void GpuMemory::start() {
+  usual_queue_ = backend(Memory::gpu(gpu_)).queue({});
   sharing_ = make_gpu_sharing(gpu_);
   exports_.emplace(*sharing_, [this](const Export& gone) {
     for (const std::int32_t launcher : gone.mapped_by) {
@@ -54,6 +55,7 @@ std::unique_lock<std::mutex> GpuMemory::enter(Standing& standing,
   sharing();
   std::unique_lock lock(mutex_, std::defer_lock);
   standing.wait("its GPU, to let go of a peer's memory", [&] { return lock.try_lock(); });
+  ++calls_;
   standing_ = &standing;
   std::vector<std::int32_t> strangers;
   for (const std::int32_t peer : peers) {
@@ -117,6 +119,19 @@ void GpuMemory::share(std::int32_t launcher, std::span<const ExportPtr> exports)
   }
 }
 
+void GpuMemory::tend(std::int32_t awaited) {
+  follow_notices(peers_.at(awaited), /*in_call=*/true);
+  if (capturing_ || Clock::now() - swept_at_ <= 2 * kSweepPeriod) return;
+  sweep();
+  for (auto& entry : peers_) {
+    Peer& peer = entry.second;
+    // This call's kernel, which is yet to be launched, needs the mappings of its post.
+    if (peer.served_in == calls_) continue;
+    follow_notices(peer, /*in_call=*/false);
+    close_if_idle(peer, earlier_queue_);
+  }
+}
+
 // Any earlier post that has not been served belongs to a communicator that has failed.
 void GpuMemory::serve_post(std::int32_t owner, std::uint64_t number) {
   Peer& peer = peers_.at(owner);
@@ -124,6 +139,7 @@ void GpuMemory::serve_post(std::int32_t owner, std::uint64_t number) {
   peer.posts_served = number - 1;
   follow_notices(peer, /*in_call=*/true);
   peer.posts_served = number;
+  peer.served_in = calls_;
   if (peer.unmapped.empty()) return;
   standing_->blame(
       fmt::format("the memory of {} could not be mapped ({}); if that rank is alive, pass "
@@ -160,15 +176,26 @@ void GpuMemory::follow_notices(Peer& owner, bool in_call) {
       owner.unmapped[notice.allocation.id] = error.what();
     }
   }
+  if (in_call && !capturing_) close_dropped(owner);
+  recount(owner);
+}
+
+void GpuMemory::recount(Peer& owner) {
   num_mappings_ +=
       std::ssize(owner.imports) - std::exchange(owner.counted, std::ssize(owner.imports));
-  if (in_call && !capturing_) close_dropped(owner);
 }
 
 void GpuMemory::close_dropped(Peer& owner) {
   if (!owner.imports.has_dropped()) return;
   standing_->wait("work on its GPU", [&] { return !earlier_queue_ || earlier_queue_->idle(); });
   owner.imports.close_dropped();
+}
+
+// Closing waits for the GPU, and holds up the process's launches meanwhile.
+void GpuMemory::close_if_idle(Peer& owner, const QueuePtr& last) {
+  if (!owner.imports.has_dropped() || (last && !last->idle()) || !usual_queue_->idle()) return;
+  owner.imports.close_dropped();
+  recount(owner);
 }
 
 char* GpuMemory::translate(std::int32_t owner, std::uintptr_t address) {
@@ -184,7 +211,6 @@ void GpuMemory::sweep() {
 }
 
 void GpuMemory::keep() {
-  const QueuePtr usual = backend(Memory::gpu(gpu_)).queue({});
   const auto idle = [&] { return !last_queue_ || last_queue_->idle(); };
   const std::future<void> leaving = leaving_.get_future();
   bool has_dropped = false;
@@ -200,8 +226,7 @@ void GpuMemory::keep() {
         peer.to->posts_settled = peer.posts_sent;
       }
       follow_notices(peer, /*in_call=*/false);
-      // Closing waits for the GPU, and holds up the process's launches meanwhile.
-      if (peer.imports.has_dropped() && idle() && usual->idle()) peer.imports.close_dropped();
+      close_if_idle(peer, last_queue_);
       has_dropped = has_dropped || peer.imports.has_dropped();
     }
   }

@@ -53,8 +53,9 @@ class GpuMemory : public std::enable_shared_from_this<GpuMemory> {
 
   // For a launcher.
 
-  /// Keeps an owner that has many notices from waiting.
-  void follow_notices(std::int32_t owner) { follow_notices(peers_.at(owner), /*in_call=*/true); }
+  /// Call it while waiting for an owner's post. It keeps an owner that has many notices from
+  /// waiting, and stands in for the keeper, since the others may need their memory back to arrive.
+  void tend(std::int32_t awaited);
   /// Maps all that a post needs. Its addresses can then be translated.
   void serve_post(std::int32_t owner, std::uint64_t number);
   char* translate(std::int32_t owner, std::uintptr_t address);
@@ -77,6 +78,7 @@ class GpuMemory : public std::enable_shared_from_this<GpuMemory> {
     std::deque<Notice> unsent_drops;
 
     std::uint64_t posts_served = 0;
+    std::uint64_t served_in = 0;  // The latest call that took a post of its.
     std::uint64_t notices_read = 0;
     std::optional<std::pair<Notice, Descriptor>> next_notice;
     Imports imports;
@@ -94,6 +96,9 @@ class GpuMemory : public std::enable_shared_from_this<GpuMemory> {
   /// Follows the owner's notices that are due. Only a call may open, or wait for the GPU.
   void follow_notices(Peer& owner, bool in_call);
   void close_dropped(Peer& owner);
+  /// `last` has the latest work on the owner's memory.
+  void close_if_idle(Peer& owner, const QueuePtr& last);
+  void recount(Peer& owner);
   void sweep();
   void keep();
 
@@ -102,11 +107,13 @@ class GpuMemory : public std::enable_shared_from_this<GpuMemory> {
   std::atomic<std::int64_t> num_mappings_{0};
   std::atomic<bool> captured_{false};
   std::unique_ptr<GpuSharing> sharing_;
+  QueuePtr usual_queue_;
   std::vector<Exposure> exposures_;
 
   std::mutex mutex_;
   std::map<std::int32_t, Peer> peers_;
   std::optional<Exports> exports_;
+  std::uint64_t calls_ = 0;
   Standing* standing_ = nullptr;  // Of the current call.
   QueuePtr last_queue_;           // Whose work follows that of all earlier calls.
   QueuePtr earlier_queue_;        // The same, before the current call.

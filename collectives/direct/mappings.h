@@ -85,7 +85,8 @@ class Imports {
 
   /// Where an address of the owner's is in this process; null if it is not mapped.
   char* translate(std::uintptr_t address) const;
-  std::size_t size() const { return by_start_.size(); }
+  /// With those that are dropped, and not yet closed.
+  std::size_t size() const { return by_start_.size() + dropped_.size(); }
 
  private:
   struct Mapping {

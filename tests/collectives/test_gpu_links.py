@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -226,6 +227,41 @@ def free_memory():
 @pytest.mark.parametrize("allocator", ["plain", "expandable"])
 def test_mappings_are_kept_until_their_owner_frees_the_memory(allocator):
     assert on_one_gpu(free_memory, 2, allocator=allocator) == [True, False]
+
+
+def free_while_the_launcher_waits():
+    """Rank 2 frees memory while rank 0 is in a call, and waits there for rank 1."""
+    sm.initialize(timeout=60)
+    rank, small, large = sm.client_id(), Sync(), Sync(8190)
+    sm.relayout(small.source, out=small.out)
+    sm.synchronize()
+    before = sm.stats()["gpu_mappings"]
+    sm.relayout(large.source, out=large.out)
+    large.check()
+    kept = sm.stats()["gpu_mappings"] - before
+    small.result.zero_()
+    meet(3)
+
+    def watch():
+        # Ranks 1 and 2 have lent as much as each other.
+        returned = wait_for(lambda: sm.stats()["gpu_mappings"] == before + kept // 2)
+        meet(3)
+        return kept > 0 and returned
+
+    if rank == 2:
+        time.sleep(0.5)
+        del large
+        torch.cuda.empty_cache()
+    with ThreadPoolExecutor(1) as pool:
+        watched = pool.submit(watch) if rank == 0 else meet(3)
+        sm.relayout(small.source, out=small.out)
+    small.check()
+    return watched and watched.result()
+
+
+@pytest.mark.parametrize("allocator", ["plain", "expandable"])
+def test_freed_memory_is_unmapped_while_the_launcher_waits_for_another_rank(allocator):
+    assert on_one_gpu(free_while_the_launcher_waits, 3, allocator=allocator) == [True, None, None]
 
 
 def many_allocations():
